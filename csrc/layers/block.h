@@ -51,6 +51,24 @@ class Saved {
   std::vector<OptionalTensor> tensors_;
 };
 
+// These two hold the fields of the classes in src/tigon/ops/forest.py.
+struct RowCopies {
+  Tensor rows;
+  Tensor sorted_rows;
+  Tensor order;
+};
+
+struct ForestIndices {
+  Tensor cu_rows;
+  RowCopies tokens;
+  RowCopies forked_tokens;
+  Tensor own_tokens;
+  Tensor inverse_own_tokens;
+  Tensor forked_cu_seqlens;
+  Tensor children;
+  Tensor level_ends;  // on the CPU
+};
+
 // What a layer reads of its batch, beside the activations. Blocks check the tensors that they need.
 struct LayerBatch {
   OptionalTensor table;  // RoPE's [cos | sin] for each row
@@ -62,13 +80,7 @@ struct LayerBatch {
   OptionalTensor valid_rows;
   OptionalTensor replayed;
   OptionalTensor router_bias;
-  // If samples share rows, these are the indices of their Forest. cu_seqlens then counts tokens.
-  OptionalTensor cu_rows;
-  OptionalTensor row_of_token;
-  OptionalTensor sorted_rows;
-  OptionalTensor order;
-  OptionalTensor first_tokens;
-  OptionalTensor inverse_first_tokens;
+  std::optional<ForestIndices> forest;  // With it, cu_seqlens counts tokens, and all else rows.
   int64_t max_seqlen = 0;
 };
 

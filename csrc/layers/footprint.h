@@ -26,9 +26,8 @@ struct StackShape {
   int64_t experts = 0;
   int64_t top_k = 1;
   int64_t rows = 0;
-  int64_t unread_rows = 0;  // those that a block drops after its mixer, as only the last text layer does
-  int64_t repeated_rows =
-      0;  // the copies of shared prefixes, of which attention sees k and v, and the delta rule all
+  int64_t unread_rows = 0;      // those that a block drops after its mixer, as only the last text layer does
+  int64_t repeated_rows = 0;    // the copies of shared prefixes, of which attention sees k and v
   int64_t attention_pairs = 0;  // of a query and a key
   int64_t received_rows = 0;    // the tokens that other ranks dispatch to the experts here
   int64_t gather_chunks = 0;    // the chunks in which the experts all-gather those, or 0 if they do not
@@ -75,6 +74,7 @@ struct LayerShape : StackShape {
   int64_t element_bytes = 2;
   KernelPath kernel_path = KernelPath::portable;
 
+  // The delta rule repeats only the last chunks of a prefix, so for it this is an upper bound.
   LayerShape with_repeated_rows() const {
     LayerShape whole = *this;
     whole.rows += repeated_rows;

@@ -27,10 +27,10 @@ Layer::Layer(const LayerCall& layer, const LayerSpec& spec, Parameters parameter
   if (spec.attention) append("attention", make_attention(*spec.attention, parameters));
   if (spec.gated_attention)
     append("gated_attention", make_gated_attention(*spec.gated_attention, parameters));
-  const bool expands_rows = spec.delta_rule && layer.batch.row_of_token;
+  const bool expands_rows = spec.delta_rule && layer.batch.forest;
   if (expands_rows) append("expand_rows", make_expand_rows());
   if (spec.delta_rule) append("delta_rule", make_delta_rule(*spec.delta_rule, parameters));
-  if (expands_rows) append("first_tokens", make_first_tokens());
+  if (expands_rows) append("own_tokens", make_own_tokens());
   if (layer.batch.rows) append("select_rows", make_select_rows());
   if (spec.linear) append("linear", make_linear(*spec.linear, parameters));
   if (spec.mlp) append("mlp", make_mlp(*spec.mlp, parameters));

@@ -16,26 +16,26 @@ Array gather(const Call& call, const Array& source, const OptionalTensor& index_
 class ExpandRows : public Block {
  public:
   Activations forward(LayerCall& layer, Activations in, Saved& /*saved*/) const override {
-    return {copy_to_tokens(layer.call, layer.batch, in.x), in.residual};
+    return {copy_rows(layer.call, layer.batch.forest->forked_tokens, in.x), in.residual};
   }
 
   Activations backward(LayerCall& layer, Activations grad, Saved& /*saved*/,
                        Sinks& /*sinks*/) const override {
-    const Array sums = layer.call.empty(layer.batch.first_tokens.value().numel(), grad.x.cols, grad.x.dtype);
-    sum_over_tokens(layer.call, layer.batch, grad.x, sums);
+    const Array sums = layer.call.empty(layer.batch.forest->own_tokens.numel(), grad.x.cols, grad.x.dtype);
+    sum_copies(layer.call, layer.batch.forest->forked_tokens, grad.x, sums);
     return {sums, grad.residual};
   }
 };
 
-class FirstTokens : public Block {
+class OwnTokens : public Block {
  public:
   Activations forward(LayerCall& layer, Activations in, Saved& /*saved*/) const override {
-    return {gather(layer.call, in.x, layer.batch.first_tokens), in.residual};
+    return {gather(layer.call, in.x, layer.batch.forest->own_tokens), in.residual};
   }
 
   Activations backward(LayerCall& layer, Activations grad, Saved& /*saved*/,
                        Sinks& /*sinks*/) const override {
-    return {gather(layer.call, grad.x, layer.batch.inverse_first_tokens), grad.residual};
+    return {gather(layer.call, grad.x, layer.batch.forest->inverse_own_tokens), grad.residual};
   }
 };
 
@@ -55,19 +55,19 @@ class SelectRows : public Block {
 
 }  // namespace
 
-Array copy_to_tokens(const Call& call, const LayerBatch& batch, const Array& rows) {
-  return gather(call, rows, batch.row_of_token);
+Array copy_rows(const Call& call, const RowCopies& index, const Array& rows) {
+  return gather(call, rows, index.rows);
 }
 
-void sum_over_tokens(const Call& call, const LayerBatch& batch, const Array& tokens, const Array& sums) {
-  const auto rows = call.values<int32_t>(batch.sorted_rows, "sorted_rows", tokens.rows);
-  const auto order = call.values<int64_t>(batch.order, "order", tokens.rows);
+void sum_copies(const Call& call, const RowCopies& index, const Array& copies, const Array& sums) {
+  const auto rows = call.values<int32_t>(index.sorted_rows, "sorted_rows", copies.rows);
+  const auto order = call.values<int64_t>(index.order, "order", copies.rows);
   fill_zero(sums.tensor());
-  call.launch(ScatterRows{.rows = tokens, .sorted_index = rows.data, .order = order.data, .table = sums});
+  call.launch(ScatterRows{.rows = copies, .sorted_index = rows.data, .order = order.data, .table = sums});
 }
 
 std::unique_ptr<Block> make_expand_rows() { return std::make_unique<ExpandRows>(); }
-std::unique_ptr<Block> make_first_tokens() { return std::make_unique<FirstTokens>(); }
+std::unique_ptr<Block> make_own_tokens() { return std::make_unique<OwnTokens>(); }
 std::unique_ptr<Block> make_select_rows() { return std::make_unique<SelectRows>(); }
 
 }  // namespace tigon

@@ -3,6 +3,7 @@
 
 #include "batch/balancing.h"
 #include "batch/bins.h"
+#include "batch/forks.h"
 #include "batch/media.h"
 #include "batch/prefixes.h"
 #include "layers/call.h"
@@ -90,6 +91,15 @@ Tensor share_prefixes_op(const Tensor& keys, const std::vector<int64_t>& lengths
   return call.tensor(share_prefixes(call.numbers(keys, "keys"), lengths, limits));
 }
 
+std::tuple<Tensor, Tensor, Tensor, Tensor> fork_sequences_op(const Tensor& row_of_token,
+                                                             const Tensor& cu_seqlens) {
+  HostCall call("fork_sequences", row_of_token);
+  const ForkedSequences forked =
+      fork_sequences(call.numbers(row_of_token, "row_of_token"), call.numbers(cu_seqlens, "cu_seqlens"));
+  return {call.tensor(forked.tokens), call.tensor(forked.cu_seqlens), call.tensor(forked.children),
+          call.tensor(forked.level_ends)};
+}
+
 Tensor fill_bins_op(const Tensor& lengths, int64_t capacity) {
   HostCall call("fill_bins", lengths);
   return call.tensor(fill_bins(call.numbers(lengths, "lengths"), capacity));
@@ -107,6 +117,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
       library,
       "find_samples(Tensor mask, Tensor? positions, Tensor? cu_seqlens) -> (Tensor, Tensor, Tensor)");
   define<share_prefixes_op>(library, "share_prefixes(Tensor keys, int[] lengths, int[] limits) -> Tensor");
+  define<fork_sequences_op>(
+      library, "fork_sequences(Tensor row_of_token, Tensor cu_seqlens) -> (Tensor, Tensor, Tensor, Tensor)");
   define<fill_bins_op>(library, "fill_bins(Tensor lengths, int capacity) -> Tensor");
   define<balance_micro_batches_op>(library,
                                    "balance_micro_batches(Tensor costs, int ranks, int size) -> Tensor");

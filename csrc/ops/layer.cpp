@@ -13,14 +13,23 @@ using Tensors = std::vector<OptionalTensor>;
   "str spec, str options, Tensor?[] parameters, float[] lora, Tensor?[] fp8_copies, Tensor?[] batch, " \
   "int max_seqlen, ScalarType dtype, int[] needs_grad"
 
+// `batch` has LayerBatch's own tensors, and then any of its forest.
 LayerCall read_call(const Call& call, const LayerOptions& options, const Tensors& batch, int64_t max_seqlen,
                     ScalarType dtype) {
-  call.require(batch.size() == 13, "batch has ", batch.size(), " tensors, but must have LayerBatch's 13");
+  constexpr size_t kOwn = 7;
+  constexpr size_t kOfForest = 12;
+  call.require(batch.size() == kOwn || batch.size() == kOwn + kOfForest, "batch has ", batch.size(),
+               " tensors, but must have LayerBatch's ", kOwn, ", and may have a forest's ", kOfForest);
+  std::optional<ForestIndices> forest;
+  if (batch.size() > kOwn) {
+    auto next = [each = batch.begin() + kOwn]() mutable { return (each++)->value(); };
+    forest = ForestIndices{
+        next(), {next(), next(), next()}, {next(), next(), next()}, next(), next(), next(), next(), next()};
+  }
   return {call,
           call.dtype(dtype, "dtype"),
           options,
-          {batch[0], batch[1], batch[2], batch[3], batch[4], batch[5], batch[6], batch[7], batch[8], batch[9],
-           batch[10], batch[11], batch[12], max_seqlen}};
+          {batch[0], batch[1], batch[2], batch[3], batch[4], batch[5], batch[6], forest, max_seqlen}};
 }
 
 // `needs_grad` has a flag for x, and then one for each parameter.

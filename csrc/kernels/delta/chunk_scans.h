@@ -76,7 +76,8 @@ struct ChunkScan {
 
   DeltaInputs inputs;
   const ChunkFactors* all_factors;
-  int spans;
+  Forks::Range seqs;
+  int spans;      // among those sequences
   Matrix source;  // [T, H V]
   Matrix o;       // [T, H V]
   Matrix saved;   // [T, H V]: Vnew, or the gradient of V
@@ -120,6 +121,8 @@ struct ChunkScan {
               shared.results[step % kResultStages]);
       if (kBackward ? chunk.starts_sequence() : chunk.ends_sequence())
         finish_sequence(state, chunk.seq, work.col);
+      else
+        cross_boundary(state, chunk, work.col);
     }
     Simt::sync();
   }
@@ -166,13 +169,27 @@ struct ChunkScan {
 
   // Spans divide the chunks evenly, except that a whole sequence belongs to the span in which it starts.
   TIGON_INLINE int span_start(int span) const {
-    const int num_chunks = *inputs.chunks.num_chunks;
-    const int chunk_index = static_cast<int>(int64_t{num_chunks} * span / spans);
-    if (chunk_index == num_chunks) return num_chunks;
+    const int first = first_chunk_of(seqs.begin);
+    const int end = first_chunk_of(seqs.end);
+    const int chunk_index = first + static_cast<int>(int64_t{end - first} * span / spans);
+    if (chunk_index == end) return end;
     const Chunk chunk = inputs.chunks.table[chunk_index];
     return chunk.starts_sequence()
                ? chunk_index
                : chunk_index + static_cast<int>(ceil_div(chunk.seq_end - chunk.first_row, kChunkRows));
+  }
+
+  TIGON_INLINE int first_chunk_of(int seq) const {
+    if (seq == 0) return 0;
+    int high = *inputs.chunks.num_chunks;
+    for (int low = seq < inputs.chunks.num_seqs ? 0 : high; low < high;) {
+      const int middle = (low + high) / 2;
+      if (inputs.chunks.table[middle].seq < seq)
+        low = middle + 1;
+      else
+        high = middle;
+    }
+    return high;
   }
 
   // Calls `body` with the arguments of Copier::load_async for each tile of an EarlyStage.
@@ -202,17 +219,30 @@ struct ChunkScan {
     Copier::store(results.state, boundary_states, state_row(inputs.shape, boundary_row, col), 0, kSliceCols);
   }
 
-  TIGON_INLINE void finish_sequence(State& state, int64_t seq, int col) const {
-    if (kWritesO && final_states != nullptr) {
-      float* origin = final_states + (seq * inputs.shape.value_heads + col / kHeadDim) * kHeadDim * kHeadDim +
-                      col % kHeadDim;
+  // Calls body(own, stored) on the thread's part of the state, and on that of states[index], which is [any,
+  // H, K, V].
+  template <class Body>
+  TIGON_INLINE void zip(State& state, float* states, int64_t index, int col, const Body& body) const {
+    float* origin =
+        states + (index * inputs.shape.value_heads + col / kHeadDim) * kHeadDim * kHeadDim + col % kHeadDim;
+    TIGON_UNROLL
+    for (int d = 0; d < kHeadBlocks; ++d) {
       TIGON_UNROLL
-      for (int d = 0; d < kHeadBlocks; ++d) {
-        TIGON_UNROLL
-        for (int e = 0; e < 8; ++e)
-          origin[(d * kBlockDim + W::col(e)) * kHeadDim + W::warp_id() * kBlockDim + W::row(e)] = state[d][e];
-      }
+      for (int e = 0; e < 8; ++e)
+        body(state[d][e],
+             origin[(d * kBlockDim + W::col(e)) * kHeadDim + W::warp_id() * kBlockDim + W::row(e)]);
     }
+  }
+
+  TIGON_INLINE void cross_boundary(State& state, const Chunk& chunk, int col) const {
+    const Forks& forks = inputs.forks;
+    forks.cross<kBackward>(chunk.seq, chunk.seq_start, chunk.first_row + (kBackward ? 0 : kChunkRows),
+                           [&](int slot, const auto& body) { zip(state, forks.states, slot, col, body); });
+  }
+
+  TIGON_INLINE void finish_sequence(State& state, int64_t seq, int col) const {
+    if (kWritesO && final_states != nullptr)
+      zip(state, final_states, seq, col, [](float own, float& stored) { stored = own; });
     TIGON_UNROLL
     for (int d = 0; d < kHeadBlocks; ++d) state[d] = {};
   }

@@ -6,8 +6,11 @@
 //   S = exp(g) S,   v_new = v - S'k,   S += beta k v_new',   o = S'q.
 //
 // These kernels use no tensor cores; chunked.h has the chunkwise form that does. All arithmetic is fp32, and
-// a Matrix may have any dtype unless one is given. No result depends on a row of another sequence.
+// a Matrix may have any dtype unless one is given. Without `Forks`, no result depends on a row of another
+// sequence.
 #pragma once
+
+#include <span>
 
 #include "core/backend.h"
 #include "core/matrix.h"
@@ -131,11 +134,62 @@ struct GatedNormBackward {
 };
 TIGON_KERNEL(GatedNormBackward);
 
+// Lets a sequence, the child, continue from the state that its parent has at a chunk boundary. The child's
+// first chunk repeats the tokens before that boundary, which its convolution reads. That chunk's outputs are
+// meaningless, and must get no gradient. After it the child takes the parent's state, and the backward pass
+// adds the state's gradient to the parent's. A boundary that follows such a chunk has no children.
+//
+// Sequences are ordered by level. A child's level is one above its parent's, and the levels run one after
+// another.
+struct Forks {
+  struct Range {
+    int32_t begin = 0;
+    int32_t end = 0;
+  };
+
+  const Range* children = nullptr;      // [T / kChunkRows]: the sequences that continue from each boundary
+  std::span<const int32_t> level_ends;  // on the host
+  int32_t first_child = 0;              // the first level's end
+  float* states = nullptr;              // [num_seqs - first_child, H, K, V] scratch
+
+  // Calls `body` with each level's sequences, which are all of them if there are no forks.
+  template <class Body>
+  void for_each_level(int64_t num_seqs, bool in_reverse, const Body& body) const {
+    if (children == nullptr) return body(Range{0, static_cast<int32_t>(num_seqs)});
+    for (size_t i = 0; i < level_ends.size(); ++i) {
+      const size_t level = in_reverse ? level_ends.size() - 1 - i : i;
+      body(Range{level > 0 ? level_ends[level - 1] : 0, level_ends[level]});
+    }
+  }
+
+  // Passes a state across the boundary before `row` of a sequence, or its gradient back.
+  // for_each(slot, body) must call body(own, stored) on the caller's values, and on those in that slot of
+  // `states`.
+  template <bool kBackward, class ForEach>
+  TIGON_INLINE void cross(int seq, int seq_start, int row, const ForEach& for_each) const {
+    if (children == nullptr) return;
+    const bool is_child = seq >= first_child && row == seq_start + kChunkRows;
+    const Range range = is_child ? Range{seq, seq + 1} : children[boundary_before(row)];
+    for (int child = range.begin; child < range.end; ++child) {
+      if (is_child == kBackward) {
+        for_each(child - first_child, [](float& own, float& stored) {
+          stored = own;
+          if (kBackward) own = 0.0F;
+        });
+      } else {
+        for_each(child - first_child,
+                 [](float& own, float& stored) { own = kBackward ? own + stored : stored; });
+      }
+    }
+  }
+};
+
 struct DeltaInputs {
   DeltaShape shape;
   Chunks chunks;
   Matrix qkv;    // [T, C]: the output of DeltaConv, in fp32 for the kernels below
   Matrix gates;  // [T, 2H] fp32
+  Forks forks = {};
 };
 
 // The recurrent form of the delta rule, which runs token by token.

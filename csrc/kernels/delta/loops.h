@@ -42,10 +42,25 @@ void for_each_head(const Backend& backend, const Chunks& chunks, int64_t heads, 
   for_each_row(backend, chunks.capacity * heads, kChunkRows * dim, body);
 }
 
+template <class Body>
+struct ItemsFrom {
+  int64_t first;
+  Body body;
+
+  template <class Team>
+  TIGON_INLINE void operator()(Team team, int64_t item) const {
+    body(team, first + item);
+  }
+};
+
 template <class Backend, class Body>
-void for_each_column(const Backend& backend, const DeltaInputs& inputs, const Body& body) {
-  for_each_row(backend, inputs.chunks.num_seqs * inputs.shape.value_width(),
-               int64_t{kChunkRows} * inputs.shape.head_k_dim, body);
+void for_each_column(const Backend& backend, const DeltaInputs& inputs, const Body& body,
+                     bool in_reverse = false) {
+  const int64_t width = inputs.shape.value_width();
+  inputs.forks.for_each_level(inputs.chunks.num_seqs, in_reverse, [&](Forks::Range seqs) {
+    for_each_row(backend, (seqs.end - seqs.begin) * width, int64_t{kChunkRows} * inputs.shape.head_k_dim,
+                 ItemsFrom<Body>{seqs.begin * width, body});
+  });
 }
 
 template <class Backend>
@@ -107,7 +122,7 @@ void run_loops(const DeltaRuleBackward& op, const Backend& backend) {
       backend, op.inputs,
       RecurrentColumn{
           .inputs = op.inputs, .v_new = op.v_new, .boundary_states = static_cast<float*>(op.states.data)});
-  for_each_column(backend, op.inputs, RecurrentColumnBackward{op});
+  for_each_column(backend, op.inputs, RecurrentColumnBackward{op}, /*in_reverse=*/true);
   for_each_head(backend, op.inputs.chunks, op.inputs.shape.key_heads, op.states.cols, ChunkRowGradients{op});
 }
 

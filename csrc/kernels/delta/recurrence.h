@@ -43,13 +43,29 @@ struct StateColumn {
 
   TIGON_INLINE bool follows_boundary(int row) const { return row > start && (row - start) % kChunkRows == 0; }
 
-  // Writes the column to states[state_index], where `states` is [any, H, K, V].
-  template <class Fragment, class Values>
-  TIGON_INLINE void save(const Fragment& fragment, const Values& values, const DeltaShape& shape,
-                         float* states, int64_t state_index) const {
+  // Calls body(own, stored) on the column's values and on those in states[state_index], which is [any, H, K,
+  // V].
+  template <class Fragment, class Values, class Body>
+  TIGON_INLINE void zip(const Fragment& fragment, Values& values, const DeltaShape& shape, float* states,
+                        int64_t state_index, const Body& body) const {
     float* top =
         states + (state_index * shape.value_heads + head) * shape.head_k_dim * shape.head_v_dim + col_in_head;
-    fragment.for_each([&](int slot, int index) { top[int64_t{index} * shape.head_v_dim] = values[slot]; });
+    fragment.for_each(
+        [&](int slot, int index) { body(values[slot], top[int64_t{index} * shape.head_v_dim]); });
+  }
+
+  template <class Fragment, class Values>
+  TIGON_INLINE void save(const Fragment& fragment, Values& values, const DeltaShape& shape, float* states,
+                         int64_t state_index) const {
+    zip(fragment, values, shape, states, state_index, [](float own, float& stored) { stored = own; });
+  }
+
+  template <bool kBackward, class Fragment, class Values>
+  TIGON_INLINE void cross_boundary(const Fragment& fragment, Values& values, const DeltaInputs& inputs,
+                                   int row) const {
+    inputs.forks.cross<kBackward>(static_cast<int>(seq), start, row, [&](int slot, const auto& body) {
+      zip(fragment, values, inputs.shape, inputs.forks.states, slot, body);
+    });
   }
 };
 
@@ -67,6 +83,7 @@ struct RecurrentColumn {
     const HeadFragment<GenericConfig, Team> fragment(inputs.shape.head_k_dim);
     typename HeadFragment<GenericConfig, Team>::Values state{};
     for (int row = column.start; row < column.end; ++row) {
+      if (column.follows_boundary(row)) column.cross_boundary<false>(fragment, state, inputs, row);
       if (boundary_states != nullptr && column.follows_boundary(row))
         column.save(fragment, state, inputs.shape, boundary_states, boundary_before(row));
       const TokenInputs token(inputs, row, column.head);
@@ -104,8 +121,9 @@ struct RecurrentColumnBackward {
           [&](int slot, int index) { grad[slot] = token.decay * (grad[slot] - grad_v * token.k[index]); });
       if (team.lane() == 0)
         *op.grad_qkv.at<float>(row, 2 * shape.key_width() + column.col_in_values) = grad_v;
-      if (column.follows_boundary(row))
-        column.save(fragment, grad, shape, op.grad_states.at<float>(0, 0), boundary_before(row));
+      if (!column.follows_boundary(row)) continue;
+      column.cross_boundary<true>(fragment, grad, op.inputs, row);
+      column.save(fragment, grad, shape, op.grad_states.at<float>(0, 0), boundary_before(row));
     }
   }
 };

@@ -61,8 +61,8 @@ Epilogue empty_preprocess(const Call& call, const AttentionInputs& inputs, const
 }
 
 AttentionInputs with_keys_of_tokens(const Call& call, AttentionInputs inputs) {
-  inputs.k = copy_to_tokens(call, *inputs.forest, inputs.k);
-  inputs.v = copy_to_tokens(call, *inputs.forest, inputs.v);
+  inputs.k = copy_rows(call, inputs.forest->tokens, inputs.k);
+  inputs.v = copy_rows(call, inputs.forest->tokens, inputs.v);
   return inputs;
 }
 
@@ -135,15 +135,15 @@ Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse
 
 AttentionInputs attention_inputs(const Call& call, const LayerBatch& batch, const Array& q, const Array& k,
                                  const Array& v, int64_t head_dim, double scale, bool causal) {
-  const int64_t tokens = batch.row_of_token ? batch.row_of_token->numel() : q.rows;
+  const int64_t tokens = batch.forest ? batch.forest->tokens.rows.numel() : q.rows;
   AttentionInputs inputs{
       q,        k,     v,     checked_cu_seqlens(call, batch.cu_seqlens.value(), tokens), batch.max_seqlen,
       head_dim, scale, causal};
-  if (!batch.row_of_token) return inputs;
+  if (!batch.forest) return inputs;
   call.require(causal, "samples can share rows only under a causal mask");
-  inputs.cu_seqlens_q = checked_cu_seqlens(call, batch.cu_rows.value(), q.rows);
+  inputs.cu_seqlens_q = checked_cu_seqlens(call, batch.forest->cu_rows, q.rows);
   call.require(inputs.cu_seqlens_q.size == inputs.cu_seqlens.size, "cu_rows and cu_seqlens differ in length");
-  inputs.forest = &batch;
+  inputs.forest = &*batch.forest;
   return inputs;
 }
 
@@ -183,8 +183,8 @@ AttentionGradients run_attention_backward(const Call& call, const AttentionInput
   const auto empty = [&] { return call.empty(copied.k.rows, copied.k.cols, copied.k.dtype); };
   const AttentionGradients grads =
       attend_backward(call, copied, backward, {destinations.q, empty(), empty()});
-  sum_over_tokens(call, *inputs.forest, grads.k, destinations.k);
-  sum_over_tokens(call, *inputs.forest, grads.v, destinations.v);
+  sum_copies(call, inputs.forest->tokens, grads.k, destinations.k);
+  sum_copies(call, inputs.forest->tokens, grads.v, destinations.v);
   return {grads.q, destinations.k, destinations.v};
 }
 

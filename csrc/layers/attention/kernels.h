@@ -20,7 +20,7 @@ struct AttentionInputs {
   // If samples share rows, these say where each sample's own begin. A sample attends to its whole prefix, so
   // the kernels get a copy of k and v for each token. They get each query once.
   Values<int32_t> cu_seqlens_q;
-  const LayerBatch* forest = nullptr;
+  const ForestIndices* forest = nullptr;
 };
 
 struct AttentionGradients {

@@ -44,8 +44,9 @@ class DeltaLayer {
 
   // Returns the layer's output, the recurrence's output, the sequences' final states, and any other saved
   // tensors.
-  ForwardResults forward(const Tensor& cu_seqlens, bool output_final_state, bool save_states) {
-    split_into_chunks(cu_seqlens);
+  ForwardResults forward(const LayerBatch& batch, bool output_final_state, bool save_states) {
+    call_.require(!output_final_state || !batch.forest, "samples that share rows cannot fill a cache");
+    split_into_chunks(batch);
     const auto states = output_final_state ? call_.empty<float>(states_shape()) : Values<float>{};
     const Array o = empty_values(projected_.dtype);
     const Prepared prepared = prepare(recurrence_dtype(call_, shape_, projected_.dtype));
@@ -55,7 +56,7 @@ class DeltaLayer {
     return {normalized(o), call_.result(o), output_final_state ? states.tensor() : call_.nothing(), saved};
   }
 
-  Tensor backward(const Tensor& cu_seqlens, const Tensor& o_in, const std::vector<Tensor>& saved,
+  Tensor backward(const LayerBatch& batch, const Tensor& o_in, const std::vector<Tensor>& saved,
                   const Tensor& grad_y_in, Sinks& sinks) {
     const Array o = call_.input(o_in, "o", tokens(), shape_.value_width());
     const Array grad_y = call_.input(grad_y_in, "grad_y", tokens(), shape_.value_width());
@@ -63,7 +64,7 @@ class DeltaLayer {
     const Sink a_log_sink = sinks.take(a_log_);
     const Sink dt_bias_sink = sinks.take(dt_bias_);
     const Sink norm_sink = sinks.take(norm_);
-    split_into_chunks(cu_seqlens);
+    split_into_chunks(batch);
     const Array grad = call_.empty(tokens(), projected_.cols, projected_.dtype);
     const RecurrenceGradients recurrence_grads =
         norm_and_recurrence_backward(o, saved, grad_y, z(grad), norm_sink);
@@ -109,9 +110,21 @@ class DeltaLayer {
   Array z(const Array& all) const { return all.columns(shape_.channels(), shape_.value_width()); }
   Array logits(const Array& all) const { return all.columns(all.cols - 2 * a_log_.cols, 2 * a_log_.cols); }
 
-  void split_into_chunks(const Tensor& cu_seqlens) {
-    cu_seqlens_ = checked_cu_seqlens(call_, cu_seqlens, tokens());
+  void split_into_chunks(const LayerBatch& batch) {
+    cu_seqlens_ = checked_cu_seqlens(
+        call_, batch.forest ? batch.forest->forked_cu_seqlens : batch.cu_seqlens.value(), tokens());
     build_chunk_table(cu_seqlens_.size - 1);
+    if (batch.forest) read_forks(*batch.forest);
+  }
+
+  void read_forks(const ForestIndices& forest) {
+    level_ends_ = Call("delta_rule", forest.level_ends).values<int32_t>(forest.level_ends, "level_ends");
+    if (level_ends_.size < 2) return;
+    const std::span<const int32_t> ends(level_ends_.data, level_ends_.size);
+    call_.require(ends.back() == chunks_.num_seqs, "the last level must end with the last sequence");
+    children_ = call_.values<int32_t>(forest.children, "children", tokens() / kChunkRows * 2);
+    fork_states_ = call_.empty<float>({ends.back() - ends.front(), shape_.value_width(), shape_.head_k_dim});
+    forks_ = {reinterpret_cast<const Forks::Range*>(children_.data), ends, ends.front(), fork_states_.data};
   }
 
   void build_chunk_table(int64_t num_seqs) {
@@ -128,7 +141,7 @@ class DeltaLayer {
     const Array gates = call_.empty(tokens(), 2 * a_log_.cols, DType::f32);
     call_.launch(DeltaGates{logits(projected_), a_log_, dt_bias_, gates});
     call_.launch(DeltaConv{shape_, chunks_, conv_input(projected_), taps_, qkv, conv_inputs});
-    return {qkv, gates, {shape_, chunks_, qkv, gates}};
+    return {qkv, gates, {shape_, chunks_, qkv, gates, forks_}};
   }
 
   GatedNorm norm(const Array& o, const Array& y) const {
@@ -154,8 +167,8 @@ class DeltaLayer {
                   "saved must be what the forward pass returned");
     const Array qkv = call_.input(saved[0], "the saved convolution", tokens(), shape_.channels());
     const Array gates = call_.input(saved[1], "the saved gates", tokens(), 2 * a_log_.cols);
-    return run_recurrence_backward(call_, {shape_, chunks_, qkv, gates}, {saved.begin() + 2, saved.end()},
-                                   grad_o);
+    return run_recurrence_backward(call_, {shape_, chunks_, qkv, gates, forks_},
+                                   {saved.begin() + 2, saved.end()}, grad_o);
   }
 
   Sink as_one_row(Sink sink) const {
@@ -177,6 +190,10 @@ class DeltaLayer {
   Values<int32_t> cu_seqlens_;
   Values<int32_t> table_;
   Chunks chunks_{};
+  Values<int32_t> level_ends_;
+  Values<int32_t> children_;
+  Values<float> fork_states_;
+  Forks forks_;
 };
 
 class DeltaRuleBlock : public Block {
@@ -188,8 +205,7 @@ class DeltaRuleBlock : public Block {
     const LayerOptions& options = layer.options;
     const auto [y, o, final_states, states] =
         read(layer, in.x.owner.value())
-            .forward(layer.batch.cu_seqlens.value(), options.fills_cache,
-                     options.saves_states && saved.is_wanted());
+            .forward(layer.batch, options.fills_cache, options.saves_states && saved.is_wanted());
     if (options.fills_cache) layer.results.cached = final_states;
     for (size_t i = 0; i < kStateTensors; ++i) saved.push({states.empty() ? OptionalTensor{} : states.at(i)});
     saved.push({in.x.owner, o});
@@ -203,8 +219,7 @@ class DeltaRuleBlock : public Block {
       if (state) states.push_back(*state);
     }
     const Tensor grad_x =
-        read(layer, projected.value())
-            .backward(layer.batch.cu_seqlens.value(), o.value(), states, grad.x.owner.value(), sinks);
+        read(layer, projected.value()).backward(layer.batch, o.value(), states, grad.x.owner.value(), sinks);
     return {layer.call.input(grad_x, "grad_x"), grad.residual};
   }
 

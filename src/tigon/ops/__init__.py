@@ -1,9 +1,10 @@
 """Differentiable forms of the operators in `torch.ops.tigon`. Tensors are [tokens, width]."""
 
 from tigon.ops import fakes as fakes
-from tigon.ops.attention import Boundaries, Forest, Rotation, attention, rotary_table, rotate
+from tigon.ops.attention import Boundaries, Rotation, attention, rotary_table, rotate
 from tigon.ops.delta import DeltaWeights, delta_rule, delta_step
 from tigon.ops.experts import Routing, experts, route
+from tigon.ops.forest import Forest
 from tigon.ops.fp8 import fakes as fp8_fakes  # noqa: F401
 from tigon.ops.function import SaveMode
 from tigon.ops.gated_attention import gated_attention

@@ -10,34 +10,9 @@ from torch import Tensor
 
 from tigon.errors import TigonError
 from tigon.ops.bundle import Bundle
-from tigon.ops.gather import Selection
+from tigon.ops.forest import Forest
 from tigon.ops.layer import Block, Layer, LayerBatch, SavePolicy
 from tigon.ops.library import kernels
-
-
-@dataclass(frozen=True)
-class Forest(Bundle):
-    """The rows of a batch whose sequences share their prefixes. Every index is int32, except `order`."""
-
-    # Where each sequence's own rows begin. They are those of its last tokens, and they are consecutive.
-    cu_rows: Tensor
-    row_of_token: Tensor  # for each token of the whole sequences
-    first_tokens: Selection  # for each row, the first token that has it
-    # The sorted `row_of_token`, and the order that sorts it, with which a row sums its tokens' gradients.
-    sorted_rows: Tensor
-    order: Tensor
-
-    @staticmethod
-    def of(row_of_token: Tensor, cu_seqlens: Tensor) -> "Forest":
-        sorted_rows, order = row_of_token.sort(stable=True)
-        first_tokens = order[sorted_rows.diff(prepend=sorted_rows[:1] - 1) > 0].int()
-        cu_rows = torch.searchsorted(first_tokens, cu_seqlens, out_int32=True)
-        return Forest(cu_rows, row_of_token, Selection.of(first_tokens, len(order)), sorted_rows, order)
-
-    def padded(self, tokens: int, cu_seqlens: Tensor) -> "Forest":
-        """Appends that many tokens, with rows of their own. `cu_seqlens` must include them."""
-        rows = len(self.first_tokens.index) + torch.arange(tokens, dtype=torch.int32)
-        return Forest.of(torch.cat([self.row_of_token, rows]), cu_seqlens)
 
 
 @dataclass(frozen=True)
@@ -65,16 +40,7 @@ class Boundaries(Bundle):
     def with_table(self, table: Tensor | None, *optional: Tensor | None) -> LayerBatch:
         """`optional` are LayerBatch's fields after `cu_seqlens`."""
         batch = LayerBatch(self.max_seqlen, table, self.cu_seqlens, *optional)
-        if (forest := self.forest) is None:
-            return batch
-        return batch._replace(
-            cu_rows=forest.cu_rows,
-            row_of_token=forest.row_of_token,
-            sorted_rows=forest.sorted_rows,
-            order=forest.order,
-            first_tokens=forest.first_tokens.index,
-            inverse_first_tokens=forest.first_tokens.inverse,
-        )
+        return batch if self.forest is None else self.forest.added_to(batch)
 
     def require_rows(self, operator: str, qkv: Tensor) -> None:
         if qkv.dim() != 2 or len(qkv) != self.rows or not qkv.shape[1]:

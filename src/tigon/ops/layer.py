@@ -82,12 +82,11 @@ class LayerBatch(NamedTuple):
     replayed: Tensor | None = None
     router_bias: Tensor | None = None
     # The indices of a `Forest`. If they are given, `cu_seqlens` counts tokens, and all else rows.
-    cu_rows: Tensor | None = None
-    row_of_token: Tensor | None = None
-    sorted_rows: Tensor | None = None
-    order: Tensor | None = None
-    first_tokens: Tensor | None = None
-    inverse_first_tokens: Tensor | None = None
+    forest: tuple[Tensor, ...] = ()
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return (*self[1:-1], *self.forest)
 
 
 class LayerOutputs(NamedTuple):
@@ -189,7 +188,17 @@ class _Call(NamedTuple):
     def arguments(self, parameters: Sequence[Tensor | None], needs_grad: Sequence[bool]) -> tuple[Any, ...]:
         """The arguments that both operators take. `needs_grad` is for x, and then for each parameter."""
         layer, options, copies, batch, dtype, _, _ = self
-        return layer.spec, options, parameters, layer.lora, copies, batch[1:], batch[0], dtype, needs_grad
+        return (
+            layer.spec,
+            options,
+            parameters,
+            layer.lora,
+            copies,
+            batch.tensors,
+            batch.max_seqlen,
+            dtype,
+            needs_grad,
+        )
 
     def forward(
         self,

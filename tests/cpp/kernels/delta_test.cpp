@@ -90,6 +90,7 @@ struct Problem {
   TestMatrix qkv;
   TestMatrix gates;
   TestMatrix grad_o;
+  Forks forks;
 
   // Each value head's g lies between 0 and minus its rate.
   Problem(const DeltaShape& sizes, const std::vector<int32_t>& lengths, const std::vector<float>& rates,
@@ -116,7 +117,7 @@ struct Problem {
     }
   }
 
-  DeltaInputs inputs() { return {shape, seqs.chunks(), qkv, gates}; }
+  DeltaInputs inputs() { return {shape, seqs.chunks(), qkv, gates, forks}; }
   int64_t boundary_heads() const { return seqs.tokens() / kChunkRows * shape.value_heads; }
 };
 
@@ -177,11 +178,13 @@ const auto kOnWarps = [](const auto& op) { delta::run_loops(op, EmulatedWarps{})
 
 void expect_chunked_matches_recurrent(int key_heads, const std::vector<float>& rates,
                                       const std::vector<int32_t>& lengths, int multiprocessors,
-                                      EmulatedLaunch launch, bool save_states = false) {
+                                      EmulatedLaunch launch, bool save_states = false,
+                                      const Forks& forks = {}) {
   const DeltaShape shape{key_heads, kChunkedDeltaHeadDim, static_cast<int>(rates.size()),
                          kChunkedDeltaHeadDim};
   Problem fp32(shape, lengths, rates, DType::f32);
   Problem bf16(shape, lengths, rates, DType::bf16);
+  fp32.forks = bf16.forks = forks;
   const Results expected(fp32);
   const Results actual(bf16);
   run_recurrent(fp32, expected, kOnCpu);
@@ -209,6 +212,18 @@ TEST(DeltaTensorCores, SaveStatesInTheForwardPass) {
 
 TEST(DeltaTensorCores, GroupValueHeads) {
   expect_chunked_matches_recurrent(2, {0.0F, 10.0F, 1.0F, 0.1F}, {81}, 132, {.last_warp_first = false});
+}
+
+TEST(DeltaTensorCores, ForkStatesAndSumTheirGradients) {
+  // Sequences 1 and 2 continue from row 64, and sequence 3 from row 259, which is in sequence 2.
+  const std::vector<int32_t> level_ends{1, 3, 4};
+  std::vector<Forks::Range> children(5);
+  children[boundary_before(64)] = {1, 3};
+  children[boundary_before(65 + 66 + 128)] = {3, 4};
+  const TestMatrix states(3, int64_t{kChunkedDeltaHeadDim} * kChunkedDeltaHeadDim);
+  expect_chunked_matches_recurrent(1, {0.002F}, {65, 66, 130, 70}, 132, {.last_warp_first = true},
+                                   /*save_states=*/false,
+                                   {children.data(), level_ends, 1, states->at<float>(0, 0)});
 }
 
 TEST(DeltaWarps, RunTheRecurrenceAsTheCpuDoes) {

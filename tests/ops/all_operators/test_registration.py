@@ -30,6 +30,7 @@ NOT_TRACED = {
     "select_targets",
     "place_media",
     "share_prefixes",
+    "fork_sequences",
     "place_patches",
     "resize_image",
     "cut_patches",

@@ -13,6 +13,7 @@ from tigon.reference.cases.delta import (
     project,
     weights_of,
 )
+from tigon.reference.cases.forests import sharing
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.poison import poisoned_memory
 
@@ -29,6 +30,20 @@ BOTH_KERNELS = pytest.mark.parametrize(
 @pytest.mark.parametrize("lengths", [[1], [63], [64], [65], [130], PACK, [0, 128, 0, 0, 3, 0]], ids=str)
 def test_lengths_match_the_recurrence(device, dtype, head_dims, lengths):
     assert_matches_plain(delta_case(device, dtype, lengths, head_dims=head_dims))
+
+
+@BOTH_KERNELS
+@pytest.mark.parametrize("save_states", [False, True])
+def test_sequences_fork_from_each_other(device, dtype, head_dims, save_states):
+    # The second and the third continue the first at one boundary, and the fourth continues the third. The
+    # fifth has no row of its own, and the last shares too little to fork.
+    lengths, prefixes = [140, 150, 200, 195, 193, 130], [0, 130, 129, 193, 193, 128]
+    case = delta_case(
+        device, dtype, lengths, (1, 2), head_dims, decay="weak", save_states=save_states, prefixes=prefixes
+    )
+    assert_matches_plain(case)
+    forks = sharing(lengths, prefixes).forest.forks
+    assert forks.level_ends == (2, 4, 6) and forks.cu_seqlens.diff().tolist() == [140, 130, 86, 136, 67, 65]
 
 
 @BOTH_KERNELS

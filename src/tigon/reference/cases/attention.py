@@ -1,6 +1,6 @@
 """Test cases for RoPE and attention: random inputs, the call to Tigon and the plain PyTorch reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tigon import ops
 from tigon.reference import plain
+from tigon.reference.cases.forests import on_tokens, sharing
 from tigon.reference.compare import Case, Tensors
 from tigon.reference.inputs import EPS, normal
 
@@ -48,24 +49,6 @@ def rotation_case(device: torch.device, dtype: torch.dtype, head_dim: int, *, no
     return Case(ours, reference, inputs)
 
 
-def _sharing(lengths: Sequence[int], prefixes: Sequence[int]) -> ops.Boundaries:
-    boundaries = ops.Boundaries.from_lengths(lengths)
-    if not prefixes:
-        return boundaries
-    rows, count = [torch.empty(0, dtype=torch.int32)], 0
-    for length, prefix in zip(lengths, prefixes, strict=True):
-        rows.append(torch.cat([rows[-1][:prefix], count + torch.arange(length - prefix, dtype=torch.int32)]))
-        count += length - prefix
-    return replace(boundaries, forest=ops.Forest.of(torch.cat(rows), boundaries.cu_seqlens))
-
-
-def _on_tokens(attend: Callable[..., Tensor], boundaries: ops.Boundaries, *qkv: Tensor) -> Tensor:
-    """Runs attention on whole sequences, and returns the result of each row's first token."""
-    if (forest := boundaries.forest) is None:
-        return attend(*qkv)
-    return attend(*(each[forest.row_of_token] for each in qkv))[forest.first_tokens.index]
-
-
 def attention_case(
     device: torch.device,
     dtype: torch.dtype,
@@ -80,8 +63,7 @@ def attention_case(
     scale: float | None = None,
     prefixes: Sequence[int] = (),
 ) -> Case:
-    """With `prefixes`, each sequence shares the rows of that many first tokens with the one before it."""
-    boundaries = _sharing(lengths, prefixes).to(device)
+    boundaries = sharing(lengths, prefixes).to(device)
     tokens = boundaries.rows
     settings = rope_settings(device, rope, tokens, head_dim) if rope else None
 
@@ -102,7 +84,7 @@ def attention_case(
             angle = plain.angles(*settings)
             q, k = plain.rotate(q, angle, q_norm, EPS), plain.rotate(k, angle, k_norm, EPS)
         attend = partial(plain.attention, lengths=lengths, causal=causal, scale=scale or head_dim**-0.5)
-        return {"out": _on_tokens(attend, boundaries, q, k, v.to(q.dtype))}
+        return {"out": on_tokens(attend, boundaries, q, k, v.to(q.dtype))}
 
     counts = {"q": heads, "k": kv_heads, "v": kv_heads}
     inputs = {name: normal(device, dtype, tokens, count, head_dim) for name, count in counts.items()}
@@ -160,7 +142,7 @@ def long_attention_case(
     prefixes: Sequence[int] = (),
 ) -> Case:
     case = attention_case(device, dtype, lengths, 8, 2, head_dim, causal=causal, prefixes=prefixes)
-    boundaries = _sharing(lengths, prefixes).to(device)
+    boundaries = sharing(lengths, prefixes).to(device)
 
     # In 16 bits the baseline is the FlashAttention kernel that stock transformers runs. Like ours, it
     # computes rowsum(out * grad_out) from the rounded output, which is visible in rows of two or three keys.
@@ -168,7 +150,7 @@ def long_attention_case(
         if q.dtype != dtype:
             return case.plain(q, k, v)
         return {
-            "out": _on_tokens(lambda *qkv: flash_attention(*qkv, lengths, causal)["out"], boundaries, q, k, v)
+            "out": on_tokens(lambda *qkv: flash_attention(*qkv, lengths, causal)["out"], boundaries, q, k, v)
         }
 
     return replace(case, plain=reference)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tigon import ops
+from tigon.reference.cases.forests import on_tokens, sharing
 from tigon.reference.compare import Case, Tensors
 from tigon.reference.inputs import EPS
 from tigon.reference.plain import upcast
@@ -62,9 +63,11 @@ def delta_case(
     decay: str = "usual",
     beta_scale: float = 1.0,
     save_states: bool = False,
+    prefixes: Sequence[int] = (),
 ) -> Case:
     """`heads` and `head_dims` are (key, value) pairs. Each input part's gradient is checked separately."""
-    tokens, boundaries = sum(lengths), ops.Boundaries.from_lengths(lengths).to(device)
+    boundaries = sharing(lengths, prefixes).to(device)
+    tokens = boundaries.rows
     keys, values = zip(heads, head_dims, strict=True)
 
     def ours(**inputs: Tensor) -> Tensors:
@@ -75,15 +78,24 @@ def delta_case(
             weights_of(inputs),
             key_heads=heads[0],
             head_k_dim=head_dims[0],
-            states=states,
+            states=None if prefixes else states,
             save_states=save_states,
         )
-        return {"y": y, "states": states[0]}
+        return {"y": y} if prefixes else {"y": y, "states": states[0]}
 
     def reference(**inputs: Tensor) -> Tensors:
-        samples = zip(*(inputs[name].split(lengths) for name in PARTS), strict=True)
-        ys, states = zip(*(_plain_sequence(sample, weights_of(inputs)) for sample in samples), strict=True)
-        return {"y": torch.cat(ys), "states": torch.stack(states)}
+        states: list[Tensor] = []
+
+        def recur(*parts: Tensor) -> Tensor:
+            samples = zip(*(part.split(lengths) for part in parts), strict=True)
+            ys, finals = zip(
+                *(_plain_sequence(sample, weights_of(inputs)) for sample in samples), strict=True
+            )
+            states.extend(finals)
+            return torch.cat(ys)
+
+        y = on_tokens(recur, boundaries, *(inputs[name] for name in PARTS))
+        return {"y": y} if prefixes else {"y": y, "states": torch.stack(states)}
 
     min_rate, max_rate = torch.tensor(DECAYS[decay]).log()
     inputs = {
