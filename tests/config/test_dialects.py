@@ -69,6 +69,7 @@ def assert_has(config, expected):
         (f"{SWIFT} --no_dataset_shuffle", "row_order=llamafactory disable_shuffling=false"),
         (f"""{SWIFT} --model_kwargs '{{"fps_max_frames": 12}}'""", "video_maxlen=12"),
         (f"sft {SWIFT} --template qwen3_vl", "stage=sft template=null"),
+        (f"{SWIFT} --enable_thinking false", "enable_thinking=null"),
         (f"pt {SWIFT}", "stage=pt packing=false"),
         (f"rlhf {SWIFT} --beta 0.3 --rpo_alpha 1", "stage=dpo pref_beta=0.3 pref_ftx=1"),
         (f"rlhf {SWIFT} --rlhf_type simpo", "pref_loss=simpo pref_beta=2 simpo_gamma=1 pref_ftx=1"),

@@ -94,7 +94,8 @@ class RunSummary:
             f"{schedule.warmup_steps:,} warm-up steps"
         )
         self._section("Schedule", [steps, rate])
-        if not objective.rolls_out:
+        is_for_another_trainer = config.translation and config.translation.dialect != "LLaMA-Factory"
+        if not (objective.rolls_out or is_for_another_trainer):
             self._section("Unlike LLaMA-Factory", _differences(config, order))
 
     def layout(self, resolved: Resolved, layers: int) -> None:

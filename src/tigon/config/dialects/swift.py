@@ -189,6 +189,7 @@ SHARED_CONVERSIONS = (
     convert.system_prompt,
     convert.special_tokens,
     convert.loss_mask,
+    convert.thinking,
     convert.images,
     convert.videos,
     convert.evaluation,

@@ -228,6 +228,11 @@ def loss_mask(
     return {"ignore_empty_think": ignores} | {switches[s]: True for s in loss_scale if s in switches}
 
 
+def thinking(enable_thinking: bool = True) -> Settings:
+    """False becomes null, which asks the template for no reasoning but keeps any that a row has."""
+    return {} if enable_thinking else {"enable_thinking": None}
+
+
 def adapters(adapters: Words = (), ref_adapters: Words = ()) -> Settings:
     """Sets `adapter_name_or_path` and `ref_model_adapters`."""
     paths = {"adapter_name_or_path": adapters, "ref_model_adapters": ref_adapters}
