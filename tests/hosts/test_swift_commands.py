@@ -22,7 +22,7 @@ ONE_BATCH = "--per_device_eval_batch_size 16"
 LOCAL = (
     "--use_cpu true --use_hf true --check_model false --add_version false --report_to none --output_dir out"
 )
-VARIABLES = {"IMAGE_MAX_TOKEN_NUM": "6", "VIDEO_MIN_TOKEN_NUM": "4", "VIDEO_MAX_TOKEN_NUM": "6"}
+VARIABLES = {"IMAGE_MAX_TOKEN_NUM": "6"}
 
 
 def test_every_argument_is_known(tmp_path):
@@ -74,13 +74,13 @@ def test_lora(inputs, rows, tmp_path):
     assert_same_losses(tmp_path, f"sft --model {inputs}/model {data} {method}", "qwen3_vl_moe")
 
 
-def test_qwen3_5_learns_nothing_from_an_empty_thought(shared, inputs, rows, tmp_path):
+def test_qwen3_5_with_empty_thoughts_and_boxes(shared, inputs, rows, tmp_path):
     model = write_hybrid_model(inputs, tmp_path / "model")
     shutil.copy(shared / "models/chat_templates/qwen3_5_think.jinja", model / "chat_template.jinja")
-    turns = [{"role": "user", "content": "<video>Describe it"}, {"role": "assistant", "content": "red"}]
-    row = {"messages": turns, "videos": [[str(inputs / "image-7-0.png")] * 4]}
-    (videos := tmp_path / "videos.jsonl").write_text(json.dumps(row))
-    data = f"--dataset {rows[0]} {videos}#4 --gradient_accumulation_steps 2"
+    row = {"query": "<image>Find <ref-object>", "response": "<bbox>", "images": [f"{inputs}/image-2-0.png"]}
+    objects = {"ref": ["red"], "bbox": [[12, 24, 48, 90]]}
+    (boxes := tmp_path / "boxes.jsonl").write_text(json.dumps(row | {"objects": objects}))
+    data = f"--dataset {rows[0]} {boxes}#4 --gradient_accumulation_steps 2"
     command = f"sft --model {model} {data} --tuner_type full --learning_rate 1e-4"
     assert_same_losses(tmp_path, command, "qwen3_5_moe", ("loss", "grad_norm"))
 

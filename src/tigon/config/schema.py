@@ -32,7 +32,7 @@ from tigon.runtime.storage import is_incomplete
 TOKENIZING_KEYS = (
     *("template", "default_system", "tool_format", "enable_thinking", "preserve_thinking"),
     *("reasoning_effort", "mask_history", "train_on_prompt", "ignore_empty_think", "cutoff_len"),
-    *("overlong_samples", "image_options", "video_options"),
+    *("overlong_samples", "box_format", "image_options", "video_options"),
     *(
         "image_min_pixels",
         "image_max_pixels",

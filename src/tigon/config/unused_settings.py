@@ -14,6 +14,7 @@ _VISION_KEYS = (
     "video_max_pixels",
     "video_fps",
     "video_maxlen",
+    "box_format",
     "image_options",
     "video_options",
     "deepstack_is_projector",

@@ -51,7 +51,17 @@ def make_encoder(
     vocabulary = spec_of(model_config).dims(model_config).vocab_size
     kind = MockEncoder if shape else RowEncoder
     columns = ColumnSettings(config.columns or {}, config.ignore_columns)
-    return kind(form, template, tokenizer, vocabulary, truncation, media, tokens, columns)
+    return kind(
+        form,
+        template,
+        tokenizer,
+        vocabulary,
+        truncation,
+        media,
+        tokens,
+        columns,
+        config.box_format == "tokens",
+    )
 
 
 def _template_options(config: TrainConfig, form: DataForm) -> TemplateOptions:

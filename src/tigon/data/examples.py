@@ -111,6 +111,7 @@ class RowEncoder:
     media: MediaEncoder | None = None
     media_tokens: MediaTokens | None = None
     column_settings: ColumnSettings = field(default_factory=ColumnSettings)
+    boxes_as_tokens: bool = False
 
     def encode(self, row: object, source: Source) -> list[ExampleGroup]:
         accounting = Accounting(self.column_settings, source.media_folders)
@@ -252,7 +253,8 @@ class RowEncoder:
         headers = [media.measure_image(image) for image in images]
         sizes = [(header.width, header.height) for header in headers]
         is_turned = any(header.rotated for header in headers)
-        return _Prepared(with_boxes(chat, sizes), images, videos, boxes_of(chat, sizes), is_turned)
+        filled = with_boxes(chat, sizes, as_tokens=self.boxes_as_tokens)
+        return _Prepared(filled, images, videos, boxes_of(chat, sizes), is_turned)
 
     def _exchanges(self, encoded: Encoded, prepared: _Prepared) -> list[tuple[_Expanded, _Expanded]]:
         """Returns each prompt and its reply, with their media tokens expanded to full length."""

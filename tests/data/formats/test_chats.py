@@ -162,6 +162,8 @@ def test_boxes_are_scaled_to_a_thousand_by_their_own_image():
 def test_boxes_may_be_shares_but_must_lie_in_their_image():
     chat = parse_chat(grounded("<bbox>", bbox=[[0, 0.25, 0.5, 1]], bbox_type="norm1"))
     assert with_boxes(chat, [(7, 9)] * 2).turns[1].text == "[0, 250, 500, 1000]"
+    as_tokens = with_boxes(chat, [(7, 9)] * 2, as_tokens=True)
+    assert as_tokens.turns[1].text == "<|box_start|>(0,250),(500,1000)<|box_end|>"
     with pytest.raises(TigonError, match="outside its image of 64 x 96"):
         with_boxes(parse_chat(grounded("<bbox>", bbox=[[0, 0, 96, 64]])), [(64, 96)] * 2)
 

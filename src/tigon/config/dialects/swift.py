@@ -108,7 +108,6 @@ _UNSUPPORTED = unsupported(
         Unsupported("a prefix for replies", advice="Set enable_thinking instead"): "response_prefix",
         Unsupported("replies without the template's empty reasoning", ON): "add_non_thinking_prefix",
         Unsupported("boxes in pixels", ("norm1000",)): "norm_bbox",
-        Unsupported("another way of writing boxes", ("legacy",)): "QWENVL_BBOX_FORMAT",
         Unsupported("a task other than causal_lm", ("causal_lm",)): "task_type",
         "augmenting decision data": "decision_drop_instructions decision_subsample_options "
         "decision_state_as_text decision_shuffle_fields",
@@ -191,6 +190,8 @@ SHARED_CONVERSIONS = (
     convert.loss_mask,
     convert.thinking,
     convert.images,
+    convert.media_folder,
+    convert.boxes,
     convert.videos,
     convert.evaluation,
     convert.metric,

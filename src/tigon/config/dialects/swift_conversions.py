@@ -320,6 +320,16 @@ def images(
     return image_settings(least, image_max_pixels or min(most, max_pixels or most))
 
 
+def media_folder(ROOT_IMAGE_DIR: str | None = None) -> Settings:
+    """Sets `media_dir`."""
+    return {"media_dir": ROOT_IMAGE_DIR} if ROOT_IMAGE_DIR else {}
+
+
+def boxes(QWENVL_BBOX_FORMAT: Literal["legacy", "new"] = "legacy") -> Settings:
+    """`legacy` sets `box_format: tokens`, and `new` sets `list`."""
+    return {"box_format": "tokens" if QWENVL_BBOX_FORMAT == "legacy" else "list"}
+
+
 def videos(
     VIDEO_MAX_TOKEN_NUM: Count | None = None,
     VIDEO_MIN_TOKEN_NUM: Count | None = None,

@@ -146,6 +146,9 @@ class MediaKeys(Section):
     see docs/media.md#options-for-one-image-or-video."""
     video_options: dict[str, float] | None = None
     """The same for every video, such as `{nframes: 8}`."""
+    box_format: Literal["list", "tokens"] = "list"
+    """How a row's boxes are written: as a `list` of numbers, or between Qwen2-VL's grounding `tokens`. See
+    docs/rows.md#bounding-boxes."""
     allow_urls: bool = False
     """Download media that rows give as http or https URLs. Set it only for data that you trust; see
     docs/media.md#downloads."""

@@ -60,11 +60,14 @@ def with_objects(chat: Chat, value: object, accounting: Accounting, has_reward: 
     return replace(chat, references=tuple(references), boxes=tuple(boxes))
 
 
-def with_boxes(chat: Chat, image_sizes: Sequence[Size]) -> Chat:
+def with_boxes(chat: Chat, image_sizes: Sequence[Size], *, as_tokens: bool = False) -> Chat:
     """Writes the names and boxes in place of their markers. Sizes are upright (width, height)."""
     if not chat.has_boxes:
         return chat
-    references, boxes = list(chat.references), [str(_scaled(box, image_sizes)) for box in chat.boxes]
+    references = [
+        f"<|object_ref_start|>{name}<|object_ref_end|>" if as_tokens else name for name in chat.references
+    ]
+    boxes = [(_between_tokens if as_tokens else str)(_scaled(box, image_sizes)) for box in chat.boxes]
 
     def filled(turn: Turn) -> Turn:
         fillings = {_REFERENCE_MARKER: iter(references), _BOX_MARKER: iter(boxes)}
@@ -110,6 +113,11 @@ def _read_box(place: object, image: object, image_count: int, *, in_pixels: bool
     if place[-2] < place[0] or place[-1] < place[1]:
         raise TigonError(f"the box {place} ends before it starts. Write [x1, y1, x2, y2], not a size.")
     return Box(image, tuple(place), in_pixels)
+
+
+def _between_tokens(corners: Sequence[int]) -> str:
+    points = ",".join(f"({x},{y})" for x, y in zip(corners[::2], corners[1::2], strict=True))
+    return f"<|box_start|>{points}<|box_end|>"
 
 
 def _scaled(box: Box, image_sizes: Sequence[Size]) -> list[int]:
