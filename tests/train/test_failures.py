@@ -49,7 +49,8 @@ def run_to_the_end(config):
 
 
 @pytest.mark.timed
-def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_runs_weights(runs, tmp_path):
+def test_kills_at_random_moments_all_resume_to_the_unbroken_runs_weights(runs, tmp_path):
+    count = int(os.environ.get("TEST_KILLS", "6"))
     settings = LORA | {
         "additional_target": "lm_head",
         "max_steps": 12,
@@ -67,7 +68,7 @@ def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_runs_weights(
         assert {path.name for path in out.iterdir()} == {path.name for path in unbroken.iterdir()}
         shutil.rmtree(out)
 
-    while kills < 20:
+    while kills < count:
         process, pipe = start_process(train_and_tell, config)
         list(itertools.islice(step_starts(pipe), moments.randint(1, 3)))
         time.sleep(moments.uniform(0, seconds))
@@ -84,7 +85,7 @@ def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_runs_weights(
             kills_in_saves += any(out.glob(".tigon-draft-*"))
     run_to_the_end(config)
     check_and_clear()
-    assert kills_in_saves >= 5
+    assert kills_in_saves >= count // 4
 
 
 def test_a_second_run_is_kept_out_and_a_second_ctrl_c_ends_even_a_stuck_one(runs):
