@@ -2,7 +2,6 @@
 
 import errno
 import json
-import os
 import shutil
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from tigon.checkpoint import writer
 from tigon.checkpoint.hub import read_model_config
 from tigon.checkpoint.load import load_model
 from tigon.checkpoint.model_files import SHARD_BYTES, ModelFiles, check_disk_space
@@ -153,7 +153,7 @@ def test_a_failed_save_leaves_the_earlier_model_whole(write_release, tmp_path, m
     def full_disk(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "pwrite", full_disk)
+    monkeypatch.setattr(writer, "write_tensors", full_disk)
     with pytest.raises(TigonError, match="No space left"):
         save(load(folder), folder, out, {"trainer_state.json": {"global_step": 2}})
     assert {file.name: file.read_bytes() for file in out.iterdir()} == before
