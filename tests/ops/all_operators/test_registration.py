@@ -48,6 +48,7 @@ NOT_TRACED = {
     "last_layer_rows",
     "pipeline_in_flight",
     "pipeline_messages",
+    "leaves_sms",
     "gathers_tokens",
     "token_gather_chunks",
     "tensor_parallel_chunks",
