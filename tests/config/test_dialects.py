@@ -71,6 +71,7 @@ def assert_has(config, expected):
         (f"{SWIFT} --ENV '{{QWENVL_BBOX_FORMAT: new, ROOT_IMAGE_DIR: a}}'", "box_format=list media_dir=a"),
         (f"sft {SWIFT} --template qwen3_vl", "stage=sft template=null"),
         (f"{SWIFT} --enable_thinking false", "enable_thinking=null"),
+        (f"{SWIFT} --split_dataset_ratio 0.1 eval_dataset=b", "val_size=0 eval_strategy=steps"),
         (f"pt {SWIFT}", "stage=pt packing=false"),
         (f"rlhf {SWIFT} --beta 0.3 --rpo_alpha 1", "stage=dpo pref_beta=0.3 pref_ftx=1"),
         (f"rlhf {SWIFT} --rlhf_type simpo", "pref_loss=simpo pref_beta=2 simpo_gamma=1 pref_ftx=1"),
@@ -132,7 +133,7 @@ def test_a_swift_file_and_python_values_are_read_alike():
     Path("sft.yaml").write_text("model: m\ndataset: [a, b]\nfreeze_vit: false\nENV: {MAX_PIXELS: '50176'}")
     given = {"model": "m", "dataset": ["a", "b"], "freeze_vit": False, "ENV": {"MAX_PIXELS": 50176}}
     assert read("sft.yaml").public_settings() == config_from(given, "The config")[0].public_settings()
-    assert read("sft.yaml").image_max_pixels == 50176
+    assert_has(read("rlhf sft.yaml --seed 1"), "image_max_pixels=50176 stage=dpo seed=1")
 
 
 def test_qwens_dataset_names_are_looked_up_without_running_its_code():
@@ -172,7 +173,7 @@ def test_the_translated_settings_mean_the_same_as_tigons_own(name):
         (f"{SWIFT} --max_length long", "max_length: long: must be a valid integer"),
         (f"{SWIFT} --vit_lr -1", "It comes from vit_lr."),
         (
-            f"{SWIFT} --eval_dataset gsm8k",
+            f"{SWIFT} --eval_use_evalscope true --eval_dataset gsm8k",
             "EvalScope is not supported yet. Give held-out data as val_dataset",
         ),
         (f"{SWIFT} --dataset org/name#5", "reading from ModelScope is not supported yet"),
@@ -222,6 +223,6 @@ def test_each_argument_has_one_meaning_and_none_of_trainers_is_missing(dialect):
     own = TrainConfig.model_fields.keys()
     targets = {rule.key for rule in dialect.rules.values() if isinstance(rule, Renamed)}
     assert targets | dialect.defaults.keys() <= own
-    assert own & dialect.rules.keys() <= (set() if dialect is LLAMA_FACTORY else {"template", "eval_dataset"})
+    assert own & dialect.rules.keys() <= (set() if dialect is LLAMA_FACTORY else {"template"})
     trainers = {field.name for field in dataclasses.fields(Seq2SeqTrainingArguments) if field.init}
     assert not trainers - own - dialect.arguments

@@ -101,9 +101,15 @@ def _read(
     """Returns the settings, and the name of their source."""
     if str(path).startswith("--"):  # With no file, the first flag has been taken for its name.
         return read_overrides([str(path), *overrides]) | dict(given), "The settings"
-    settings = read_overrides(overrides) | dict(given)
     if is_training and str(path) in COMMANDS and not path.is_file():
-        return COMMANDS[str(path)] | settings, "The settings"
+        has_file = overrides and not overrides[0].startswith("--") and not _ASSIGNMENT.match(overrides[0])
+        settings, place = (
+            _read(Path(overrides[0]), overrides[1:], given, is_training=False)
+            if has_file
+            else (read_overrides(overrides) | dict(given), "The settings")
+        )
+        return COMMANDS[str(path)] | settings, place
+    settings = read_overrides(overrides) | dict(given)
     if is_training and (recipe := recipe_at(path)):
         return recipe.with_overrides(settings), str(path)
     return read_settings(path) | settings, str(path)

@@ -5,6 +5,7 @@ from tigon.config.dialects import trainer
 from tigon.config.dialects.rules import (
     FEATURE_IS_OFF,
     ON,
+    Conversion,
     Dialect,
     Settings,
     Unsupported,
@@ -148,7 +149,7 @@ _UNSUPPORTED = unsupported(
         Unsupported("ms-swift's callbacks", advice="Give callbacks to tigon.Trainer"): "callbacks",
         Unsupported(
             "evaluation with EvalScope", advice="Give held-out data as val_dataset"
-        ): "eval_use_evalscope eval_dataset",
+        ): "eval_use_evalscope",
         Unsupported("launching with Ray", advice="Remove the key, and set NNODES"): "use_ray",
         Unsupported("choosing GPUs in the config", (), "Export the variable instead"): "CUDA_VISIBLE_DEVICES",
         trainer.SWANLAB_SETUP: "swanlab_token swanlab_project swanlab_workspace swanlab_mode "
@@ -171,7 +172,7 @@ _UNSUPPORTED = unsupported(
 )
 
 # Megatron-SWIFT has these too, but its own method, targets and batch.
-SHARED_CONVERSIONS = (
+SHARED_CONVERSIONS: tuple[Conversion, ...] = (
     *TRAINER.conversions,
     *TRL.conversions,
     convert.precision,

@@ -181,13 +181,16 @@ def evaluation(
     eval_steps: float | None = None,
     save_strategy: str = "steps",
     save_steps: float = 500,
+    eval_dataset: Names = (),
+    val_size: float = 0,
 ) -> Settings:
     """`split_dataset_ratio` sets `val_size`, unless there is a `val_dataset`. Evaluation follows saving,
     unless it has its own strategy and steps."""
     strategy = eval_strategy or save_strategy
-    if strategy == "no" or not (val_dataset or split_dataset_ratio):
+    has_data = bool(val_dataset or eval_dataset or val_size)
+    if strategy == "no" or not (has_data or split_dataset_ratio):
         return {"eval_strategy": "no"} | ({"do_eval": False} if val_dataset else {})
-    held_out = {} if val_dataset else {"val_size": split_dataset_ratio}
+    held_out = {} if has_data else {"val_size": split_dataset_ratio}
     return {**held_out, "eval_strategy": strategy, "eval_steps": eval_steps or save_steps}
 
 
