@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from support.object_store import impatient_in
 from support.parallel.clusters import (
@@ -54,8 +55,18 @@ def assert_all_say(ended, pattern, but=None):
             "Rank 1 on .* has stalled in tigon.models.layers._mixer_half for 8 s",
         ),
         (2, partial(int, "x"), r"Rank 2 on .* has failed:\nTraceback(.|\n)*invalid literal"),
+        (2, partial(in_a_layer, partial(torch.empty, 2**50)), r"Out of memory on rank 2\. Any of these"),
     ],
-    ids=["killed", "first killed", "frozen", "first frozen", "stalled", "stalled in a layer", "defect"],
+    ids=[
+        "killed",
+        "first killed",
+        "frozen",
+        "first frozen",
+        "stalled",
+        "stalled in a layer",
+        "defect",
+        "no memory",
+    ],
 )
 def test_a_rank_that_fails_is_named_by_all(inputs, tmp_path, rank, act, pattern):
     config = write_config(inputs, tmp_path / "out", stall_timeout=8, ddp_timeout=180_000_000)

@@ -4,10 +4,8 @@ import sys
 import threading
 
 import pytest
-import torch
 
-from tigon.parallel.gradients import GradientReducer
-from tigon.parallel.token_dispatch import _AllToAll
+from tigon.parallel.transfers import Transfer
 from tigon.runtime import heartbeat
 
 
@@ -55,11 +53,9 @@ def test_only_a_function_that_declares_it_is_blocking():
     assert is_seen_as_blocking(declared, second)
 
 
-def test_the_token_dispatch_and_the_gradient_all_reduce_declare_their_waits():
-    transfer, reducer = _AllToAll(None, [], [], [], []), GradientReducer((), torch.float32, None)
-    for waiter, wait in ((transfer, transfer.wait), (reducer, lambda: reducer.finish_step(saw_media=True))):
-        waiter._works = [work := NativeWork()]
-        assert is_seen_as_blocking(wait, work)
+def test_a_transfer_declares_its_wait():
+    work = NativeWork()
+    assert is_seen_as_blocking(Transfer(None, lambda _: work, "result").wait, work)
 
 
 @pytest.mark.parametrize(
