@@ -160,7 +160,7 @@ def test_a_stack_of_adapters_becomes_one_of_scale_one_with_every_fused_projectio
     keys = load_file(out / "adapter_model.safetensors").keys()
     assert any(".experts.7.down_proj.lora_A" in key for key in keys) != is_stacked
     assert any(".experts.lora_A" in key for key in keys) == is_stacked
-    assert not (out / "config.json").exists()
+    assert (out / "config.json").exists() == (form == "sglang")
     torch.testing.assert_close(weights_of(exported(out)), expected)
     if is_stacked:
         reloaded = peft.PeftModel.from_pretrained(save_release(tmp_path / "again", family), out)
@@ -194,7 +194,7 @@ def test_an_adapter_that_a_server_would_misread_is_refused_with_the_merge_comman
 def test_a_head_that_peft_stored_whole_is_served_only_while_it_is_the_base_models(tmp_path):
     adapt(tmp_path, save_release(tmp_path / "base", "llama"), target_modules=["lm_head"])
     served = exported(tmp_path / "adapter", "vllm")
-    assert "--enable-embedding-modules" in (served / "README.md").read_text()
+    assert "--enable-lora-embedding-modules" in (served / "README.md").read_text()
     tensors = load_file(path := tmp_path / "adapter/adapter_model.safetensors")
     tensors["base_model.model.lm_head.base_layer.weight"] = (
         tensors["base_model.model.lm_head.base_layer.weight"] + 1

@@ -68,7 +68,7 @@ def test_a_run_leaves_llama_factorys_files_with_the_steps_metrics(runs, device):
             assert plot.format == "PNG"
 
     runs.train(max_steps=1, overwrite_output_dir=True)
-    assert not [*out.glob("*.png"), *out.glob("eval_results.json")]
+    assert not [*out.glob("training_*.png"), *out.glob("eval_results.json")]
 
 
 def test_tensorboard_shows_each_step_once_after_a_crash(runs):

@@ -59,11 +59,14 @@ _WIDE_VISION = {"depth": 2, "intermediate_size": 208, "deepstack_visual_indexes"
 _WIDE = {
     "qwen3_vl": ({}, {"hidden_size": 128}),
     "qwen3_vl_moe": ({"moe_intermediate_size": 128}, {"hidden_size": 144}),
+    "qwen2": ({}, {}),
     "qwen3": ({}, {}),
     "qwen3_moe": ({"moe_intermediate_size": 64, "num_experts": 16, "num_experts_per_tok": 4}, {}),
     "llama": ({"head_dim": 64}, {}),
     "qwen3_5_moe": (_WIDE_HYBRID | {"moe_intermediate_size": 128}, {"hidden_size": 144}),
+    "qwen3_5": (_WIDE_HYBRID, {"hidden_size": 144}),
     "qwen3_5_text": (_WIDE_HYBRID, {}),
+    "qwen3_5_moe_text": (_WIDE_HYBRID | {"moe_intermediate_size": 128}, {}),
 }
 
 

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from support.runs import Runs, write_inputs
 from tigon import TigonError
+from tigon.checkpoint import model_card
 from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config, read_tokenizer
 from tigon.cli.train import train
 from tigon.models.batch import Sample, pack_samples
@@ -94,6 +95,8 @@ def run_inputs(tmp_path_factory):
 def runs(run_inputs, tmp_path, monkeypatch, request):
     """On the test's `device`, if it has one."""
     device = request.getfixturevalue("device") if "device" in request.fixturenames else None
+    # The card's plot takes longer than such a run does. test_model_card.py has it drawn.
+    monkeypatch.setattr(model_card, "draw_curve", lambda *_: None)
     return Runs(run_inputs, tmp_path, monkeypatch, device)
 
 

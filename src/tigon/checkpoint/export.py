@@ -39,7 +39,14 @@ from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.resized_vocab import ResizedVocab, vocabulary_for
 from tigon.checkpoint.saved_names import CARD_FILES, run_settings
 from tigon.checkpoint.served_adapter import ServedAdapter, served_rank
-from tigon.checkpoint.servers import SERVERS, Server, adapter_command, model_command, refusal
+from tigon.checkpoint.servers import (
+    SERVERS,
+    Server,
+    adapter_command,
+    model_command,
+    refusal,
+    servers_of_model,
+)
 from tigon.checkpoint.stored_adapter import parameter_names, parameter_shapes
 from tigon.checkpoint.upload import open_repo
 from tigon.checkpoint.writer import entry_of, require_finite, size_of, write_files
@@ -77,14 +84,13 @@ def export(config: ExportConfig, say: Callable[[str], None]) -> None:
             uses_gpu = config.export_device == "auto" and (form == "fp8" or bool(config.adapter_name_or_path))
             device = background.submit(merging_device, uses_gpu)
             job = _Export(config, say)
-            job.write_model(device)
-            commands = [model_command(server, str(config.folder)) for server in SERVERS]
+            commands = job.write_model(device)
     say(f"Saved in {config.folder}")
     say("Serve it with:")
     for command in commands:
         say(command)
     if job.repo:
-        say(job.repo.upload(config.folder, Publisher(config.folder, "export").owned()))
+        say(job.repo.upload(config, config.folder, Publisher(config.folder, "export").owned()))
 
 
 class _Export:
@@ -107,8 +113,8 @@ class _Export:
         ]
         self._source = MergedCheckpoint(self._with_side_files(), self._spec, self._stack.adapters)
 
-    def write_model(self, device: "Future[torch.device]") -> None:
-        """Writes the whole model."""
+    def write_model(self, device: "Future[torch.device]") -> list[str]:
+        """Writes the whole model, and returns the commands that serve it."""
         source, is_fp8 = self._source, self._config.export_format == "fp8"
         if is_fp8 and self._is_fp8_base and self._adapters:
             raise TigonError(
@@ -123,14 +129,15 @@ class _Export:
             model_config[block_fp8.CONFIG_KEY] = block_fp8.quantization_config(shapes, fp8_names)
         for adapter in source.adapters:
             self._say(f"The adapter {adapter.folder} changes {len(adapter.whole | adapter.factors)} weights.")
-        description = "a model with a LoRA adapter merged in" if self._adapters else "a model"
+        description = "a merged LoRA fine-tune" if self._adapters else "a model"
         with self._draft(size_of(files.files), {"config.json": model_config}) as (draft, card):
             with files.writing(draft, device):
-                self._write_card(card, draft, card.of_model(description + ", in block-scaled FP8" * is_fp8))
+                self._write_card(card, draft, card.of_model(description, is_fp8))
             if (
                 len(self._stack.lineage) > 1 and not is_fp8
             ):  # Rounded weights are another base for an adapter.
                 self._stack.model_copy(update={"merged_fingerprint": model_fingerprint(draft)}).write(draft)
+        return [model_command(server, str(self._folder)) for server in servers_of_model(self._spec, is_fp8)]
 
     def write_adapter(self, server: Server) -> str:
         """Writes the adapter for a server, and returns the command that serves it."""
@@ -155,7 +162,9 @@ class _Export:
         def command(exported: str) -> str:
             return adapter_command(server, spec, base_model, exported, self._adapters, rank, source.folder)
 
-        documents = {CONFIG_FILE: served.config(base_model), "config.json": None}
+        # SGLang finds the processor's class in config.json. Other readers take it for a whole model's.
+        model_config = self._model_config if server == "sglang" else None
+        documents = {CONFIG_FILE: served.config(base_model), "config.json": model_config}
         with self._draft(size_of(files), documents) as (draft, card):
             write_files(draft, files)
             self._write_card(card, draft, card.of_served_adapter(server, command(card.location)))

@@ -12,8 +12,22 @@ import yaml
 from tigon.checkpoint.adapter_stack import find_adapter
 from tigon.checkpoint.output_dir import run_files
 from tigon.checkpoint.provenance import read_base
-from tigon.checkpoint.saved_names import CARD_FILE, CARD_FILES, CARD_PLOT, TRAINER_STATE_FILE, run_settings
-from tigon.checkpoint.servers import SERVERS, Server, adapter_command, model_command, refusal
+from tigon.checkpoint.saved_names import (
+    CARD_FILE,
+    CARD_FILES,
+    CARD_PLOT,
+    TRAINER_STATE_FILE,
+    json_in,
+    run_settings,
+)
+from tigon.checkpoint.servers import (
+    SERVERS,
+    Server,
+    adapter_command,
+    model_command,
+    refusal,
+    servers_of_model,
+)
 from tigon.checkpoint.upload import Repo
 from tigon.config.keys.export import default_export_dir
 from tigon.config.keys.output import HubKeys
@@ -49,16 +63,18 @@ class ModelCard:
         """The folder as the card's commands name it. A reader on the hub downloads it first."""
         return self.repo.name if self.repo else str(self.folder.resolve())
 
-    def of_model(self, description: str) -> str:
+    def of_model(self, description: str, is_fp8: bool = False) -> str:
         """Returns the card of a whole model."""
-        commands = [model_command(server, self.repo.id if self.repo else self.location) for server in SERVERS]
-        if self.repo and self.repo.revision:
-            commands = [f"{command} --revision {shlex.quote(self.repo.revision)}" for command in commands]
-        serving = [
-            f"With {title}:\n\n{_fenced(command)}"
-            for title, command in zip(SERVERS.values(), commands, strict=True)
-        ]
-        return self._text("transformers", description, serving)
+        revision = (
+            f" --revision {shlex.quote(self.repo.revision)}" if self.repo and self.repo.revision else ""
+        )
+        model, serving = self.repo.id if self.repo else self.location, []
+        for server, title in SERVERS.items():
+            if server in servers_of_model(self.spec, is_fp8):
+                serving += [f"With {title}:", _fenced(model_command(server, model) + revision)]
+            else:
+                serving.append(f"{title} misreads this model, without an error.")
+        return self._text("transformers", description + " in block-scaled FP8" * is_fp8, serving)
 
     def of_served_adapter(self, server: Server, command: str) -> str:
         """Returns the card of an adapter that was exported for one server."""
@@ -142,8 +158,7 @@ class ModelCard:
             yield _fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).rstrip(), kind="yaml")
 
     def _state(self) -> dict[str, Any]:
-        path = self.trained_in / TRAINER_STATE_FILE
-        return read_json_object(path) if path.is_file() else {}
+        return json_in(self.trained_in / TRAINER_STATE_FILE)
 
 
 def write_run_card(folder: Path, spec: ModelSpec, repo: Repo | None, say: Callable[[str], None]) -> None:
@@ -175,7 +190,11 @@ def _asking(server: Server) -> str:
 
 def _losses(state: Mapping[str, Any]) -> list[tuple[int, float]]:
     entries = state.get("log_history") or ()
-    return [(entry["step"], entry["loss"]) for entry in entries if entry.get("loss") is not None]
+    return [
+        (entry["step"], entry["loss"])
+        for entry in entries
+        if entry.get("loss") is not None and "step" in entry
+    ]
 
 
 def _public(settings: Mapping[str, Any]) -> dict[str, Any]:

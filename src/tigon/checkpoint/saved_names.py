@@ -39,7 +39,7 @@ preprocessor_config.json video_preprocessor_config.json processor_config.json"""
 
 def saved_step(folder: Path) -> int | None:
     """Returns the step at which Tigon saved the model in a folder, or None if Tigon did not save it."""
-    state = _json_in(folder / TRAINER_STATE_FILE)
+    state = json_in(folder / TRAINER_STATE_FILE)
     # transformers' Trainer writes every field of its state, and Tigon only some.
     is_tigons = "num_input_tokens_seen" in state and "is_world_process_zero" not in state
     return state.get("global_step") if is_tigons else None
@@ -74,7 +74,7 @@ def recognize_model(folder: Path) -> Iterator[str]:
     (entry_file,) = present
     yield from (entry_file, "adapter_config.json" if entry_file == adapter else "config.json")
     if entry_file == index:
-        yield from set(_json_in(folder / index).get("weight_map", {}).values())
+        yield from set(json_in(folder / index).get("weight_map", {}).values())
 
 
 def recognize_run(folder: Path) -> Iterator[str]:
@@ -88,9 +88,9 @@ def recognize_run(folder: Path) -> Iterator[str]:
         yield LOG_FILE
     if _starts_with(folder / COMPLETIONS_FILE, b'{"step": '):
         yield COMPLETIONS_FILE
-    if "train_tokens_per_second" in (results := _json_in(folder / "all_results.json")):
+    if "train_tokens_per_second" in (results := json_in(folder / "all_results.json")):
         for name in RESULT_FILES:
-            if (own := _json_in(folder / name)) and own.items() <= results.items():
+            if (own := json_in(folder / name)) and own.items() <= results.items():
                 yield name
     with suppress(TigonError):
         settings = {key: str(value).lower() for key, value in read_settings(folder / RESOLVED_FILE).items()}
@@ -131,7 +131,8 @@ def _starts_with(path: Path, *starts: bytes) -> bool:
         return file.read(max(map(len, starts))).startswith(starts)
 
 
-def _json_in(path: Path) -> dict[str, Any]:
+def json_in(path: Path) -> dict[str, Any]:
+    """Returns a file's JSON object, or an empty one if the file is absent or damaged."""
     try:
         return read_json_object(path)
     except (TigonError, OSError):

@@ -44,6 +44,11 @@ def refusal(server: Server, spec: ModelSpec, adapters: Sequence[Path], rank: int
     return None
 
 
+def servers_of_model(spec: ModelSpec, is_fp8: bool) -> list[Server]:
+    """Returns the servers that load a whole model correctly. SGLang drops the block scales of a Llama."""
+    return ["vllm"] if is_fp8 and spec.model_type == "llama" else list(SERVERS)
+
+
 def model_command(server: Server, model: str) -> str:
     """Returns the command that serves a whole model."""
     return shlex.join(_start(server, model))
@@ -67,7 +72,7 @@ def adapter_command(
         options.append(["--lora-modules", f"{name}={exported}"])
         options.append(["--max-lora-rank", str(next(each for each in _VLLM_RANKS if each >= rank))])
         if any(location.role in (Role.EMBEDDING, Role.HEAD) for location in locations):
-            options.append(["--enable-embedding-modules"])
+            options.append(["--enable-lora-embedding-modules"])
         if any(location.is_vision for location in locations):
             options.append(["--enable-tower-connector-lora"])
     else:
@@ -102,7 +107,7 @@ def _is_applied(server: Server, spec: ModelSpec, module: str) -> bool:
         return False
     if server == "vllm":
         return not location.is_vision or location.block is not None
-    if location.role is Role.MLP:  # SGLang sizes or matches an MoE model's dense layers wrongly.
+    if location.role is Role.MLP:  # SGLang skips the dense layers of Qwen3-VL's MoE models.
         return not (spec.has_experts and spec.multimodal)
     # That leaves out the tower, and the gates of the delta rule and of the shared expert.
     return location.low_precision or location.role in (Role.EXPERTS, Role.EMBEDDING, Role.HEAD)

@@ -4,7 +4,7 @@ import glob
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
@@ -24,25 +24,25 @@ _REPLACED = (*WEIGHT_FILES, *SIDE_FILES, CONFIG_FILE, WEIGHT_FILE, BASE_FILE)
 
 @dataclass(frozen=True)
 class Repo:
-    """A repository that exists, and that the token may write to."""
+    """A repository that exists and can be written to. It holds no token, since ranks exchange it."""
 
     id: str
     revision: str | None
-    api: HfApi = field(repr=False)
 
     @property
     def name(self) -> str:
         return self.id.rpartition("/")[2]
 
-    def upload(self, folder: Path, model_files: Collection[str]) -> str:
+    def upload(self, keys: HubKeys, folder: Path, model_files: Collection[str]) -> str:
         """Uploads the files of a model in one commit, and returns the line to show to the user."""
+        api = _client(keys)
         # The trainer's state names the folder of its best checkpoint, and the card has its figures.
         names = sorted(set(model_files) - {TRAINER_STATE_FILE})
         retry = ["hf", "upload", self.id, str(folder), *(f"--include={name}" for name in names)]
         retry += [f"--revision={self.revision}"] if self.revision else []
         advice = f"The model is saved in {folder}. To try again, run: {shlex.join(retry)}"
-        with _explaining(f"upload to {self.id}", advice, self.api), heartbeat.beating_on_io():
-            self.api.upload_folder(
+        with _explaining(f"upload to {self.id}", advice, api), heartbeat.beating_on_io():
+            api.upload_folder(
                 repo_id=self.id,
                 folder_path=folder,
                 revision=self.revision,
@@ -50,14 +50,14 @@ class Repo:
                 allow_patterns=list(map(glob.escape, names)),
                 delete_patterns=[*_REPLACED, *set(CARD_FILES).intersection(names)],
             )
-        return f"Uploaded to {self.api.endpoint}/{self.id}"
+        return f"Uploaded to {api.endpoint}/{self.id}"
 
 
 def open_repo(keys: HubKeys, folder: Path) -> Repo | None:
     """Creates or finds the repository, if the keys ask for an upload, so that a bad token fails early."""
     if not keys.push_to_hub:
         return None
-    api, name = HfApi(token=keys.hub_token, library_name="tigon"), keys.hub_model_id or folder.resolve().name
+    api, name = _client(keys), keys.hub_model_id or folder.resolve().name
     advice = "Check hub_model_id and the connection, and log in with a token that may write: `hf auth login`."
     with _explaining(f"write to {name}", advice, api):
         repo_id = api.create_repo(name, private=keys.hub_private_repo is not False, exist_ok=True).repo_id
@@ -71,7 +71,11 @@ def open_repo(keys: HubKeys, folder: Path) -> Repo | None:
             f"hub_private_repo is true, but {repo_id} exists and is public. Make it private on the hub, or "
             "choose another hub_model_id."
         )
-    return Repo(repo_id, keys.hub_revision, api)
+    return Repo(repo_id, keys.hub_revision)
+
+
+def _client(keys: HubKeys) -> HfApi:
+    return HfApi(token=keys.hub_token, library_name="tigon")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
+from tigon.checkpoint.model_card import write_run_card
 from tigon.checkpoint.model_files import LOADED_FILES
 from tigon.checkpoint.output_dir import (
     check_checkpoint_names,
@@ -17,6 +18,7 @@ from tigon.checkpoint.output_dir import (
     lock_output_dir,
     mark_finished,
     mark_started,
+    model_files_in,
     remove_old_checkpoints,
     remove_superseded,
     require_shared,
@@ -27,6 +29,7 @@ from tigon.checkpoint.saved_names import (
     STATE_FILE,
     TRAINER_STATE_FILE,
 )
+from tigon.checkpoint.upload import open_repo
 from tigon.config.load import RESOLVED_FILE
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.windows import WindowedEpochs
@@ -34,6 +37,7 @@ from tigon.data.readers.sources import Source
 from tigon.errors import SharedError, TigonError
 from tigon.metrics.progress import say
 from tigon.metrics.results import PLOT_FILES, RESULT_FILES, draw_plots, write_results
+from tigon.models.families import spec_of
 from tigon.rl.reward_failures import require_rewards
 from tigon.runtime import heartbeat
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
@@ -62,6 +66,7 @@ def train(
     folder = config.output_dir
     with explaining_out_of_memory(config, device, host_group), ExitStack() as stack:
         resume_from = host_group.run_on_rank0(partial(_find_resume_point, config, sources))
+        repo = host_group.run_on_rank0(partial(open_repo, config, folder))
         with _with_restart_hint(config, resume_from):
             with heartbeat.beating_on_io():
                 job = prepare(config, sources, no_effect, device, console, host_group, resume_from, user_code)
@@ -87,9 +92,13 @@ def train(
             seconds = loop.history.seconds  # The training time excludes the final save and evaluation.
             _save_final_model(config, job, loop, console)
             results = _report_results(config, job, loop, seconds, console)
+            spec = spec_of(job.step.model)
+            host_group.run_on_rank0(partial(write_run_card, folder, spec, repo, partial(say, console)))
             host_group.run_on_rank0(partial(mark_finished, folder))
             require_rewards(loop.history.entries)
         loop.notify("on_train_end")
+        if repo:
+            say(console, host_group.run_on_rank0(lambda: repo.upload(config, folder, model_files_in(folder))))
         return results
 
 
