@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 from support.adapted import EXPERT_TARGETS, MLP, TEXT, everywhere, with_lora
 from support.devices import ONE_GPU_PATH
 from support.exports import exported, fp8_sizes, save_release
-from support.folders import contents
+from support.folders import contents, put
+from support.object_store import mount
 from support.runs import LORA, tensors_in
 from tigon import TigonError
 from tigon.checkpoint import block_fp8, merge
@@ -72,7 +73,7 @@ def test_a_runs_folder_is_enough_even_when_moved_and_needs_no_transformers(runs,
         "generation_config.json",
     ):
         assert fast[name] == rebuilt[name], name
-    assert fast.keys() == rebuilt.keys() and b"Be brief" in fast["chat_template.jinja"]
+    assert fast.keys() == {*rebuilt, "loss.png"} and b"Be brief" in fast["chat_template.jinja"]
     vocabularies = [read_model_config(moved / name).text_config.vocab_size for name in ("base", "out-merged")]
     assert vocabularies[0] < vocabularies[1] == len(weights_of(moved / "out-merged")["lm_head.weight"])
 
@@ -114,6 +115,34 @@ def test_fp8_rounds_each_block_of_the_merged_projections_and_keeps_the_rest(tmp_
         spread = scales.repeat_interleave(128, -1).repeat_interleave(128, -2)
         assert torch.equal(data.float(), (tensor.float() / spread).to(data.dtype).float())
     assert not stored and weights_of(fp8).keys() == expected.keys()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe"])
+def test_an_adapter_that_names_each_expert_merges_into_either_layout(tmp_path, family):
+    """PEFT saved these under transformers 4, where each expert was a module."""
+    expected, tensors = save_release(tmp_path / "base", family).state_dict(), {}
+    experts = next(name for name in expected if name.endswith("experts.down_proj")).rpartition(".")[0]
+    for index, part in [(0, "gate"), (0, "up"), (3, "up"), (5, "down")]:
+        stacked = expected[f"{experts}.{'down_proj' if part == 'down' else 'gate_up_proj'}"][index]
+        matrix = stacked if part == "down" else stacked.chunk(2)[part == "up"]
+        a, b = torch.randn(2, matrix.shape[1]), torch.randn(len(matrix), 2)
+        matrix += 3 * b @ a
+        key = f"base_model.model.{experts}.{index}.{part}_proj"
+        tensors |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "base_model_name_or_path": str(tmp_path / "base")}
+    put(tmp_path / "old/adapter_config.json", json.dumps(config | {"target_modules": MLP}))
+    save_file(tensors, tmp_path / "old/adapter_model.safetensors")
+    for adapter in (tmp_path / "old", exported(tmp_path / "old", "vllm")):
+        torch.testing.assert_close(weights_of(exported(adapter)), expected)
+
+
+def test_an_export_to_a_mounted_object_store_has_the_same_files(runs, monkeypatch):
+    adapter = runs.train(max_steps=1, **LORA)
+    expected = contents(exported(adapter, "merged", "export_size=0.001"), "[a-z]*.safetensors*")
+    (bucket := runs.folder / "bucket").mkdir()
+    mount(bucket, patch=monkeypatch, cache_seconds=0)
+    exported(adapter, "merged", "export_size=0.001", f"export_dir={bucket / 'model'}")
+    assert len(expected) > 2 and contents(bucket / "model", "[a-z]*.safetensors*") == expected
 
 
 def test_a_block_of_zeros_or_of_tiny_values_stays_finite():
