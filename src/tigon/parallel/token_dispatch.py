@@ -31,7 +31,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -269,8 +269,7 @@ class _DistributedExperts:
     def backward(
         self, memo: Any, x: Tensor, grad_y: Tensor, saved: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
-        plan: _DispatchPlan
-        plan, own_memo, chunk_memos = memo
+        plan, own_memo, chunk_memos = cast(tuple[_DispatchPlan, Any, list[Any]], memo)
 
         def dispatch(chunk: _Chunk) -> list[Transfer]:
             return plan.dispatch_rows(chunk, [grad_y] if saved and chunk.may_be_saved else [grad_y, x])
