@@ -204,8 +204,10 @@ def test_a_stack_of_adapters_becomes_one_of_scale_one_with_every_fused_projectio
         ("llama", "vllm", {"r": 513}, "takes no rank above 512"),
         ("qwen3_vl", "sglang", {"target_modules": ["qkv"]}, "does not apply an adapter on model.visual"),
         ("qwen3_vl", "vllm", {"target_modules": ["patch_embed.proj"]}, "adapter on model.visual.patch"),
-        ("qwen3_5_text", "sglang", {"target_modules": ["in_proj_a"]}, "adapter on .*in_proj_a"),
-        ("qwen3_5_moe_text", "sglang", {"target_modules": ["shared_expert_gate"]}, "on .*shared_expert_gate"),
+        ("qwen3_vl_moe", "vllm", {"target_modules": ["qkv"]}, "adapter on model.visual.*qkv"),
+        ("qwen3_5_text", "sglang", {}, "text-only Qwen3.5"),
+        ("qwen3_5", "sglang", {"target_modules": ["in_proj_a"]}, "adapter on .*in_proj_a"),
+        ("qwen3_5_moe", "sglang", {"target_modules": ["shared_expert_gate"]}, "on .*shared_expert_gate"),
     ],
 )
 def test_an_adapter_that_a_server_would_misread_is_refused_with_the_merge_command(

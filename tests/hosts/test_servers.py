@@ -16,7 +16,7 @@ from support.bounds import assert_tensors_match
 from support.chats import mixed_chats
 from support.hosts.environments import ROOT, environment, package_folder
 from support.hosts.layouts import one_row, without
-from support.hosts.served_models import FAMILIES, IMAGE_TOKENS, fill, write_cases
+from support.hosts.served_models import FAMILIES, IMAGE_TOKENS, REFUSED, fill, write_cases
 from tigon.checkpoint.hub import read_model_config
 from tigon.checkpoint.load import load_model
 from tigon.checkpoint.reader import Checkpoint
@@ -55,6 +55,8 @@ def logits_of(model, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_server_gives_tigons_logits(loaded, family, form):
     server, cases = loaded
+    if "{}" in form and (family, server) in REFUSED:
+        pytest.skip("Tigon refuses this export")
     case = cases[f"{family}-{form.format(server)}"]
     result = torch.load(f"{case.export}.pt")
     assert "error" not in result, result["error"]

@@ -27,6 +27,8 @@ def refusal(server: Server, spec: ModelSpec, adapters: Sequence[Path], rank: int
     """Returns why a server cannot apply the sum of these adapters, which has this rank, or None if it can."""
     if server == "vllm" and rank > _VLLM_RANKS[-1]:
         return f"takes no rank above {_VLLM_RANKS[-1]}"
+    if server == "sglang" and spec.has_linear_attention and not spec.multimodal:
+        return "does not know the sizes of a text-only Qwen3.5's projections"
     for folder in adapters:
         if read_json_object(folder / CONFIG_FILE).get("use_dora"):
             return "does not support DoRA"
@@ -106,7 +108,9 @@ def _is_applied(server: Server, spec: ModelSpec, module: str) -> bool:
     if location.role in (Role.ROUTER, Role.POSITION_TABLE, Role.OTHER):
         return False
     if server == "vllm":
-        return not location.is_vision or location.block is not None
+        # Its class for Qwen3-VL's MoE models does not declare the tower's fused projection.
+        is_skipped = spec.model_type == "qwen3_vl_moe" and module.endswith(".qkv")
+        return not location.is_vision or (location.block is not None and not is_skipped)
     if location.role is Role.MLP:  # SGLang skips the dense layers of Qwen3-VL's MoE models.
         return not (spec.has_experts and spec.multimodal)
     # That leaves out the tower, and the gates of the delta rule and of the shared expert.

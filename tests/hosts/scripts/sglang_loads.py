@@ -33,7 +33,6 @@ from sglang.srt.configs import model_execution
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.configs.update_config import adjust_config_with_unaligned_cpu_tp
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.lora.lora_manager import LoRAManager
@@ -62,7 +61,9 @@ def load(arguments):
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
     bootstrap.init_parallel_runtime(server_args=given, device="cpu", dist_port=0)
     bootstrap.init_layer_runtime(model_config=config)
-    config = adjust_config_with_unaligned_cpu_tp(config, LoadConfig(), 1)
+    # On a CPU, SGLang expects the sizes that it pads for its kernels under these names. Here none is.
+    for key in ("linear_num_key_heads", "linear_num_value_heads"):
+        setattr(config.hf_text_config, f"{key}_cpu", getattr(config.hf_text_config, key, None))
     context.install_model_execution_configs(model_execution.resolve_model_execution_configs({role: config}))
     # This last step of loading repacks the weights for the kernels.
     DefaultModelLoader.postprocess_weights = staticmethod(lambda *_: None)

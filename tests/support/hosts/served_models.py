@@ -15,6 +15,7 @@ from support.families import HYBRID, MOE, MULTIMODAL, round_weights
 from tigon.demo.model import save_untrained_model
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", *HYBRID)
+REFUSED = {("qwen3_5_text", "sglang"), ("qwen3_5_moe_text", "sglang")}
 IMAGE_TOKENS = 16  # The adapters' limit, which the scripts' image of 640 x 640 pixels exceeds.
 
 _DELTA_RULE = ["in_proj_qkv", "in_proj_z", "out_proj"]
@@ -43,7 +44,8 @@ def options_for(family, server, kind):
     if kind == "some":
         experts = EXPERT_TARGETS[1:] if family in MOE else None
         return scale | {"target_modules": ["v_proj", "in_proj_z", *mlp[1:2]], "target_parameters": experts}
-    modules = [*TEXT, *mlp, *_DELTA_RULE, "lm_head", "embed_tokens", *(VISION + _GATES) * (server == "vllm")]
+    tower = [name for name in VISION if (family, name) != ("qwen3_vl_moe", "qkv")]
+    modules = [*TEXT, *mlp, *_DELTA_RULE, "lm_head", "embed_tokens", *(tower + _GATES) * (server == "vllm")]
     return scale | {"target_modules": modules, "target_parameters": EXPERT_TARGETS if family in MOE else None}
 
 
@@ -83,7 +85,7 @@ def write_cases(folder, server, families):
             (adapter / "tigon_prompt.json").write_text(
                 json.dumps({"settings": {"image_max_pixels": IMAGE_TOKENS * 32**2}})
             )
-            for form in forms:
+            for form in (form for form in forms if (family, form) not in REFUSED):
                 export = exported(adapter, form)
                 cases[export.name] = Case(command_in(export, server), adapter, export)
     return cases
