@@ -44,8 +44,10 @@ def prepared(workload, device):
     assert count_tokens(shape) == TOKENS
     resolved = planned(case, cluster, micro_batch_size=len(workload.micro_batch))
     model = random_model(workload.architecture, device)
-    step = TrainingStep(model, resolved.settings, device)
-    return resolved.choice.peak_bytes / GIB, step, SampleSource(model.config).draw_step(shape)
+    samples = SampleSource(model.config).draw_step(shape)
+    # As in a run, the step decides from its largest micro-batch whether to offload.
+    step = TrainingStep(model, resolved.settings, device, pack_samples(samples[0], model.config))
+    return resolved.choice.peak_bytes / GIB, step, samples
 
 
 def test_one_sample_trains_in_the_predicted_memory(device):

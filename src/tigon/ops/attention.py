@@ -39,7 +39,7 @@ class Boundaries(Bundle):
 
     def with_table(self, table: Tensor | None, *optional: Tensor | None) -> LayerBatch:
         """`optional` are LayerBatch's fields after `cu_seqlens`."""
-        batch = LayerBatch(self.max_seqlen, table, self.cu_seqlens, *optional)
+        batch = LayerBatch(self.max_seqlen, table, self.cu_seqlens, *optional)  # type: ignore[arg-type]
         return batch if self.forest is None else self.forest.added_to(batch)
 
     def require_rows(self, operator: str, qkv: Tensor) -> None:

@@ -67,11 +67,18 @@ SMALL: dict[str, Build] = {
     ),
     "delta": partial(delta_case, lengths=[20, 1, 16]),
     "forked_delta": partial(
-        delta_case, lengths=[130, 131], prefixes=[0, 129], heads=(1, 1), head_dims=(128, 128), decay="weak"
+        delta_case, lengths=[130, 131], prefixes=[0, 129], heads=(1, 2), head_dims=(128, 128), decay="weak"
     ),
     "wide_delta": partial(delta_case, lengths=[66, 3], heads=(1, 2), head_dims=(128, 128)),
     "attention_on_shared_prefixes": partial(
-        attention_case, lengths=[20, 9, 16], prefixes=[0, 9, 3], heads=4, kv_heads=2, head_dim=64
+        attention_case,
+        lengths=[20, 9, 16],
+        prefixes=[0, 9, 3],
+        heads=4,
+        kv_heads=2,
+        head_dim=64,
+        rope="text",
+        norms=True,
     ),
     "gated_attention": partial(
         gated_attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, head_dim=64, rotary_dim=16

@@ -273,9 +273,14 @@ __device__ __forceinline__ void backward_kernel_body(const KernelParams& params)
 
 template <class Kernel>
 Grid backward_grid(const Gpu& gpu) {
+  int64_t bytes = sizeof(typename Kernel::SharedStorage);
+  // compute-sanitizer takes the biases' operand for twice its size, so the last stage's is followed by as
+  // much again.
+  if constexpr (requires { Kernel::SharedStorage::control; })
+    bytes = round_up(bytes, sizeof(Kernel::SharedStorage::control.biases[0]));
   return {.blocks = dim3(gpu.all_multiprocessors()),
           .threads = kBackwardThreads,
-          .shared_bytes = sizeof(typename Kernel::SharedStorage),
+          .shared_bytes = bytes,
           .programmatic_launch = true};
 }
 

@@ -275,11 +275,8 @@ void launch_gemm(const DecodeGemm& op, bool is_lora_a, const Gpu& gpu) {
 }  // namespace
 
 bool supports_sm90(const DecodeGemm& op, const Gpu& gpu) {
-  // Beyond this, the few blocks that multiply by LoRA's A take longer than the training kernels do.
-  constexpr int64_t kMaxRowsWithAdapters = 64;
   // A second wave of blocks would leave the memory idle at its end.
-  return runs_sm90(Operator::dense_gemm, gpu) &&
-         op.x.rows <= (total_rank(op) > 0 ? kMaxRowsWithAdapters : kMaxSm90DecodeRows) &&
+  return runs_sm90(Operator::dense_gemm, gpu) && op.x.rows <= kMaxSm90DecodeRows &&
          tiles_of(op) <= 2 * gpu.multiprocessors && all_bf16({op.residual}) &&
          all_aligned({op.residual}, kVector) &&
          std::ranges::all_of(op.segments, [](const DecodeSegment& segment) {

@@ -146,11 +146,12 @@ def long_attention_case(
 
     # In 16 bits the baseline is the FlashAttention kernel that stock transformers runs. Like ours, it
     # computes rowsum(out * grad_out) from the rounded output, which is visible in rows of two or three keys.
+    def flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return flash_attention(q, k, v, lengths, causal)["out"]
+
     def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
         if q.dtype != dtype:
             return case.plain(q, k, v)
-        return {
-            "out": on_tokens(lambda *qkv: flash_attention(*qkv, lengths, causal)["out"], boundaries, q, k, v)
-        }
+        return {"out": on_tokens(flash, boundaries, q, k, v)}
 
     return replace(case, plain=reference)
