@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import FineGrainedFP8Config
 
 from support.adapted import EXPERT_TARGETS, MLP, TEXT, everywhere, with_lora
 from support.devices import ONE_GPU_PATH
@@ -22,6 +23,7 @@ from tigon.checkpoint import block_fp8, merge
 from tigon.checkpoint.hub import read_model_config
 from tigon.checkpoint.load import load_model
 from tigon.checkpoint.reader import Checkpoint
+from tigon.checkpoint.separate_experts import SeparateExperts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 
@@ -101,6 +103,16 @@ def test_fp8_rounds_each_block_of_the_merged_projections_and_keeps_the_rest(tmp_
     torch.testing.assert_close(weights_of(merged), expected, check_dtype=False, rtol=2**-8, atol=1e-6)
 
     plain, stored = tensors_in(merged), tensors_in(fp8)
+    if family == "qwen3_5_moe":
+        separate = SeparateExperts(Checkpoint(merged))
+        plain = {name: separate.read(name) for name in separate.tensors}
+    if family != "qwen3_vl_moe":
+        theirs = type(model).from_pretrained(
+            fp8, dtype=torch.bfloat16, quantization_config=FineGrainedFP8Config(dequantize=True)
+        )
+        torch.testing.assert_close(theirs.state_dict(), weights_of(fp8), rtol=0, atol=0)
+        for name, tensor in weights_of(fp8).items():
+            assert (tensor - expected[name]).norm() < 0.04 * expected[name].norm()
     kept = json.loads((fp8 / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
     for name, tensor in plain.items():
         leaf = name.removesuffix(".weight").rpartition(".")[2]

@@ -38,6 +38,7 @@ from tigon.checkpoint.provenance import BaseRecord, find_base, read_base
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.resized_vocab import ResizedVocab, vocabulary_for
 from tigon.checkpoint.saved_names import CARD_FILES, run_settings
+from tigon.checkpoint.separate_experts import SeparateExperts
 from tigon.checkpoint.served_adapter import ServedAdapter, served_rank
 from tigon.checkpoint.servers import (
     SERVERS,
@@ -111,7 +112,10 @@ class _Export:
         self._adapters = [
             find_model(adapter.name, SIDE_FILES, "adapter_name_or_path") for adapter in self._stack.adapters
         ]
-        self._source = MergedCheckpoint(self._with_side_files(), self._spec, self._stack.adapters)
+        source = self._with_side_files()
+        if config.export_format == "fp8" and self._spec.has_linear_attention:
+            source = SeparateExperts(source)
+        self._source = MergedCheckpoint(source, self._spec, self._stack.adapters)
 
     def write_model(self, device: "Future[torch.device]") -> list[str]:
         """Writes the whole model, and returns the commands that serve it."""
@@ -133,9 +137,8 @@ class _Export:
         with self._draft(size_of(files.files), {"config.json": model_config}) as (draft, card):
             with files.writing(draft, device):
                 self._write_card(card, draft, card.of_model(description, is_fp8))
-            if (
-                len(self._stack.lineage) > 1 and not is_fp8
-            ):  # Rounded weights are another base for an adapter.
+            # For a later adapter, weights that were rounded to FP8 are another base model.
+            if len(self._stack.lineage) > 1 and not is_fp8:
                 self._stack.model_copy(update={"merged_fingerprint": model_fingerprint(draft)}).write(draft)
         return [model_command(server, str(self._folder)) for server in servers_of_model(self._spec, is_fp8)]
 
@@ -181,9 +184,8 @@ class _Export:
             yield draft, ModelCard(self._folder, self.repo, self._spec, base_model, trained_in)
 
     def _write_card(self, card: ModelCard, draft: Path, text: str) -> None:
-        if in_the_way := Publisher(self._folder, "export").in_the_way(
-            CARD_FILES, model_files_in(self._folder)
-        ):
+        publisher, run_model = Publisher(self._folder, "export"), model_files_in(self._folder)
+        if in_the_way := publisher.in_the_way(CARD_FILES, run_model):
             self._say(f"No model card is written, because {min(in_the_way)} is not an export's file.")
         else:
             card.write(draft, text)
