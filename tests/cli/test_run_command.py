@@ -71,13 +71,13 @@ def test_liger_is_found_in_grandchildren_and_an_unpatched_job_is_warned():
 def test_a_missing_liger_name_fails_on_use_and_an_unpatched_step_warns_at_once():
     done = python("""
         import torch
-        from liger_kernel.chunked_loss import LigerFusedLinearKTOLoss
+        from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
         optimizer = torch.optim.SGD([torch.zeros(1)])
         optimizer.step(), optimizer.step()
-        LigerFusedLinearKTOLoss(beta=0.1)
+        LigerFusedLinearJSDLoss(beta=0.1)
     """)
     assert done.stderr.count(UNPATCHED) == 1
-    assert "TigonError: This job uses Liger's LigerFusedLinearKTOLoss" in done.stderr
+    assert "TigonError: This job uses Liger's LigerFusedLinearJSDLoss" in done.stderr
 
 
 def test_removing_the_shim_uncovers_the_real_liger(tmp_path):

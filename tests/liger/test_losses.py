@@ -13,7 +13,10 @@ from tigon import liger
 from tigon.errors import TigonError
 
 CROSS_ENTROPY, DPO, GRPO = "CrossEntropy: plain, mean", "DPO: sigmoid", "GRPO: dapo"
-EACH_KIND = pytest.mark.parametrize("name", [CROSS_ENTROPY, "CrossEntropy: plain, none", DPO, GRPO])
+CPO, ORPO, KTO = "CPO: plain", "ORPO: plain", "KTO: reference"
+EACH_KIND = pytest.mark.parametrize(
+    "name", [CROSS_ENTROPY, "CrossEntropy: plain, none", DPO, GRPO, CPO, ORPO, KTO]
+)
 
 
 def exact(case, **options):
@@ -78,7 +81,7 @@ def test_masked_rows_are_never_read(device, name):
 
 
 @pytest.mark.parametrize(
-    "name", [CROSS_ENTROPY, "CrossEntropy: z-loss, mean", "DPO: with NLL", GRPO, "GRPO: grpo"]
+    "name", [CROSS_ENTROPY, "CrossEntropy: z-loss, mean", "DPO: with NLL", GRPO, "GRPO: grpo", CPO, ORPO, KTO]
 )
 def test_a_batch_with_nothing_to_score_has_zero_gradients(device, name):
     case = CASES[name]
@@ -116,6 +119,7 @@ def test_hidden_states_may_be_a_slice(device, name):
         (DPO, {"loss_type": "ipo"}, "loss_type is 'ipo'"),
         (DPO, {"loss_type": "exo_pair", "label_smoothing": 0.0}, "exo_pair needs"),
         (DPO, {"loss_type": "robust", "label_smoothing": 0.5}, "robust needs"),
+        (CPO, {"label_smoothing": -0.1}, "label_smoothing is -0.1"),
         (GRPO, {"loss_type": "ppo"}, "loss_type is 'ppo'"),
         (GRPO, {"importance_sampling_level": "sequence_token"}, "level is 'sequence_token'"),
         (GRPO, {"loss_type": "sapo", "importance_sampling_level": "sequence"}, "sapo needs"),
@@ -137,6 +141,9 @@ def test_a_setting_that_cannot_be_computed_is_refused_by_name(name, settings, me
         (CROSS_ENTROPY, {"target": torch.full([ROWS * TOKENS], VOCABULARY)}, str(VOCABULARY)),
         (DPO, {"target": torch.zeros(5, TOKENS).long()}, "2 x pairs"),
         (DPO, {"ref_weight": None}, "needs ref_input and ref_weight"),
+        (ORPO, {"nll_target": torch.zeros(ROWS, 3).long()}, r"must have \[3, 11\]"),
+        (KTO, {"preference_labels": None}, "whether each of the 6 rows is good"),
+        (KTO, {"preference_labels": torch.ones(ROWS, 1)}, "whether each of the 6 rows is good"),
         (GRPO, {"ref_per_token_logps": None}, "needs ref_per_token_logps"),
         (GRPO, {"advantages": torch.ones(ROWS, TOKENS)}, "advantages has shape"),
         (GRPO, {"vllm_is_ratio": torch.ones(TOKENS)}, "vllm_is_ratio has shape"),

@@ -8,7 +8,13 @@ require_supported()
 from tigon.liger.cross_entropy import LigerFusedLinearCrossEntropyLoss
 from tigon.liger.dpo import LigerFusedLinearDPOLoss
 from tigon.liger.grpo import LigerFusedLinearGRPOLoss
+from tigon.liger.kto import LigerFusedLinearKTOLoss
 from tigon.liger.patching import APPLIERS
+from tigon.liger.reference_free import (
+    LigerFusedLinearCPOLoss,
+    LigerFusedLinearORPOLoss,
+    LigerFusedLinearSimPOLoss,
+)
 
 # Each family has an `apply_liger_kernel_to_` function, which also covers the family's text-only form.
 _FUNCTIONS = {
@@ -18,5 +24,13 @@ _FUNCTIONS = {
 }
 globals().update(_FUNCTIONS)
 
-__all__ = ["LigerFusedLinearCrossEntropyLoss", "LigerFusedLinearDPOLoss", "LigerFusedLinearGRPOLoss"]
+__all__ = [
+    "LigerFusedLinearCPOLoss",
+    "LigerFusedLinearCrossEntropyLoss",
+    "LigerFusedLinearDPOLoss",
+    "LigerFusedLinearGRPOLoss",
+    "LigerFusedLinearKTOLoss",
+    "LigerFusedLinearORPOLoss",
+    "LigerFusedLinearSimPOLoss",
+]
 __all__ += _FUNCTIONS

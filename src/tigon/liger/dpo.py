@@ -2,13 +2,12 @@
 
 import math
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from tigon import ops
 from tigon.errors import TigonError
 from tigon.liger.head import Head, require_one_of
+from tigon.liger.replies import Pairs
 
 _LOSS_TYPES = (
     *("sigmoid", "hinge", "exo_pair", "nca_pair", "robust"),
@@ -64,26 +63,11 @@ class LigerFusedLinearDPOLoss(nn.Module):
         The metrics are the chosen and the rejected rows' log-probabilities, their mean logits over all
         positions, the NLL term, and their rewards.
         """
-        if target.dim() != 2 or len(target) % 2:
-            raise TigonError(f"target has shape {list(target.shape)}, but must be [2 x pairs, tokens].")
-        head, is_scored = Head(lin_weight, bias), target != self.ignore_index
-        targets, counts = head.targets(_input, target, is_scored), is_scored.sum(1)
-        sums = head.log_probs(_input, targets).sum(1)
-        divisors = counts.clamp_min(1) if self.average_log_prob else 1
-        log_probs = log_ratios = sums / divisors
-        if self.use_ref_model:
-            log_ratios = (sums - _reference_sums(ref_input, ref_weight, ref_bias, targets)) / divisors
-
-        pairs = len(target) // 2
-        nll = sums.new_zeros(())
-        if self.compute_nll_loss:
-            nll = -sums[:pairs].sum() / counts[:pairs].sum().clamp_min(1)
-        rewards = (self.beta * log_ratios).chunk(2)
-        loss = self._pair_losses(*rewards).mean() + self.alpha * nll
-        with torch.no_grad():
-            mean_states = _input.unflatten(0, (2, pairs)).mean((1, 2), dtype=torch.float32)
-            metrics = (*log_probs.chunk(2), *head.mean_logits(head.inputs(mean_states)), nll, *rewards)
-        return loss, tuple(metric.detach() for metric in metrics)
+        head = Head(lin_weight, bias)
+        pairs = Pairs(head, _input, target, self.ignore_index, averaged=self.average_log_prob)
+        ratios = pairs.log_ratios(ref_input, ref_weight, ref_bias) if self.use_ref_model else pairs.scores()
+        rewards, nll = (self.beta * ratios).chunk(2), pairs.chosen_nll(self.compute_nll_loss)
+        return self._pair_losses(*rewards).mean() + self.alpha * nll, pairs.metrics(nll, *rewards)
 
     def _pair_losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         """Returns each pair's loss from its two rewards. softplus(-x) is -log(sigmoid(x))."""
@@ -113,12 +97,3 @@ class LigerFusedLinearDPOLoss(nn.Module):
                 return (1 - gate) * softplus(-margin) + gate * (-margin).exp()
             case _:
                 return softplus(-margin)
-
-
-@torch.no_grad()
-def _reference_sums(
-    hidden: Tensor | None, weight: Tensor | None, bias: Tensor | None, targets: ops.Targets
-) -> Tensor:
-    if hidden is None or weight is None:
-        raise TigonError("use_ref_model is True, so the loss needs ref_input and ref_weight.")
-    return Head(weight, bias).log_probs(hidden, targets).sum(1)

@@ -15,7 +15,7 @@ from tigon.models.batch import PackedBatch
 from tigon.models.parallel_context import ParallelContext
 from tigon.models.passes import PassContext, PassInputs, PassOutputs, compute_log_probs
 from tigon.objectives.base import Loss, LossAndOutputs, LossOutput, Objective, ReferenceModel
-from tigon.objectives.log_probs import apply_label_weights
+from tigon.objectives.log_probs import apply_label_weights, log_odds
 
 _METRICS = (
     *(f"rewards/{name}" for name in ("chosen", "rejected", "accuracies", "margins")),
@@ -142,9 +142,7 @@ def _pair_losses(settings: Dpo, chosen: Tensor, rejected: Tensor) -> Tensor:
     if settings.loss == "simpo":
         return -logsigmoid(beta * margin - settings.simpo_gamma)
     if settings.loss == "orpo":
-        # log(1 - p), clamped because a reply that is certain would have infinite odds.
-        log_complements = [torch.log(-torch.expm1(side.clamp(max=-1e-7))) for side in (chosen, rejected)]
-        return -chosen - beta * logsigmoid(margin - log_complements[0] + log_complements[1])
+        return -chosen - beta * logsigmoid(log_odds(chosen) - log_odds(rejected))
     # KTO on pairs measures each side against the other's mean over the micro-batch.
     desirable = torch.sigmoid(beta * (chosen - rejected.mean().clamp(min=0)))
     return 1 - (desirable + torch.sigmoid(beta * (chosen.mean().clamp(min=0) - rejected))) / 2

@@ -41,3 +41,8 @@ class LogProbRecorder:
         scores, outputs = log_probs_and_entropy(model, inputs, context, self._temperature)
         self.log_probs.append(scores[0])
         return LossOutput.zeros(scores.device), outputs
+
+
+def log_odds(log_probs: Tensor) -> Tensor:
+    """Returns log(p / (1 - p)). It stays finite for a reply that is certain."""
+    return log_probs - (-log_probs.clamp(max=-1e-7).expm1()).log()

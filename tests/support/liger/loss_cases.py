@@ -23,6 +23,11 @@ class Case:
         else:
             ignored = self.settings.get("ignore_index", -100)
             drawn["target"] = drawn["selected_token_ids"].masked_fill(drawn["attention_mask"] == 0, ignored)
+            drawn["nll_target"] = (
+                drawn["selected_token_ids"].roll(1, 1).index_fill(1, torch.tensor(0), ignored)
+            )
+        if self.kind == "KTO":
+            names += ("preference_labels",)
         if self.kind == "CrossEntropy":
             drawn |= {name: drawn[name].flatten(0, 1) for name in ("_input", "target")}
         return {name: drawn[name] for name in (*names, *self.given)} | self.changed
@@ -58,6 +63,8 @@ def _draw():
         "ref_input": normal(ROWS, TOKENS, WIDTH),
         "ref_weight": normal(VOCABULARY, WIDTH, scale=0.1),
         "ref_bias": normal(VOCABULARY, scale=0.3),
+        "preference_labels": torch.tensor([True, False, True, True, False, False]),
+        "kl": torch.tensor([1.5]),
     }
 
 
@@ -117,6 +124,28 @@ DPO = {
     "with NLL": Case("DPO", {"compute_nll_loss": True, "alpha": 0.3, "average_log_prob": True}, _REFERENCE),
 }
 
+_SMOOTHED = {"beta": 0.3, "alpha": 0.4, "label_smoothing": 0.2, "ignore_index": -1}
+CPO = {
+    "plain": Case("CPO"),
+    "smoothed": Case("CPO", _SMOOTHED | {"average_log_prob": True}, ("bias",)),
+    "no NLL": Case("CPO", {"compute_nll_loss": False}),
+}
+SIMPO = {"plain": Case("SimPO"), "smoothed": Case("SimPO", _SMOOTHED | {"gamma": 1.5}, ("bias",))}
+ORPO = {
+    "plain": Case("ORPO"),
+    "no NLL": Case("ORPO", {"compute_nll_loss": False, "beta": 0.5}, ("nll_target",)),
+    "NLL of other tokens": Case("ORPO", {"ignore_index": -1}, ("bias", "nll_target")),
+}
+KTO = {
+    "plain": Case("KTO"),
+    "reference": Case("KTO", {"use_ref_model": True}, (*_REFERENCE, "kl")),
+    "averaged": Case(
+        "KTO",
+        {"use_ref_model": True, "average_log_prob": True, "beta": 0.5, "ignore_index": -1},
+        (*_REFERENCE, "bias", "ref_bias", "kl"),
+    ),
+}
+
 _OFF_POLICY = ("old_per_token_logps", "ref_per_token_logps")
 _CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 _BOUNDS = {"epsilon_low": 0.1, "epsilon_high": 0.15, "max_completion_length": 16}
@@ -162,4 +191,5 @@ GRPO = {
     "counted tokens": Case("GRPO", {}, _OFF_POLICY, {"num_items_in_batch": torch.tensor(100)}),
 }
 
-CASES = {f"{case.kind}: {name}": case for each in (CROSS_ENTROPY, DPO, GRPO) for name, case in each.items()}
+_KINDS = (CROSS_ENTROPY, DPO, CPO, SIMPO, ORPO, KTO, GRPO)
+CASES = {f"{case.kind}: {name}": case for each in _KINDS for name, case in each.items()}

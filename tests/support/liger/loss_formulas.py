@@ -16,8 +16,9 @@ def formula_of(case):
     """Takes the arguments that the loss takes."""
     parameters = inspect.signature(getattr(liger, f"LigerFusedLinear{case.kind}Loss")).parameters
     settings = {name: parameter.default for name, parameter in parameters.items()} | case.settings
-    formula = {"CrossEntropy": _cross_entropy, "DPO": _dpo, "GRPO": _grpo}[case.kind]
-    return partial(formula, SimpleNamespace(**settings))
+    formulas = {"CrossEntropy": _cross_entropy, "DPO": _dpo, "GRPO": _grpo, "KTO": _kto, "ORPO": _orpo}
+    formulas |= {"CPO": _cpo, "SimPO": _cpo}
+    return partial(formulas[case.kind], SimpleNamespace(**settings))
 
 
 def _logits(hidden, weight, bias):
@@ -74,21 +75,52 @@ def _pair_loss(s, won, lost):
     }[s.loss_type]()
 
 
+def _scores(s, logits, target):
+    reduce = torch.mean if getattr(s, "average_log_prob", True) else torch.sum
+    rows = zip(_log_probs(logits, target), target != s.ignore_index, strict=True)
+    return torch.stack([reduce(row[kept]) for row, kept in rows])
+
+
+def _pairs(s, logits, target, nll_target=None):
+    """Each row's score, the chosen rows' NLL, and the metrics that every loss on pairs has."""
+    pairs, policy = len(target) // 2, _scores(s, logits, target)
+    labels = (target if nll_target is None else nll_target)[:pairs]
+    nll = -_log_probs(logits[:pairs], labels)[labels != s.ignore_index].mean() * s.compute_nll_loss
+    return policy, nll, (*policy.chunk(2), logits[:pairs].mean(), logits[pairs:].mean(), nll)
+
+
 def _dpo(s, lin_weight, _input, target, bias=None, ref_input=None, ref_weight=None, ref_bias=None):
-    counts, pairs = target != s.ignore_index, len(target) // 2
+    ratios, nll, metrics = _pairs(s, _logits(_input, lin_weight, bias), target)
+    if s.use_ref_model:
+        ratios = ratios - _scores(s, _logits(ref_input, ref_weight, ref_bias), target)
+    losses = [_pair_loss(s, won, lost) for won, lost in zip(*ratios.chunk(2), strict=True)]
+    return sum(losses) / len(losses) + s.alpha * nll, (*metrics, *(s.beta * ratios).chunk(2))
 
-    def scores(logits):
-        reduce = torch.mean if s.average_log_prob else torch.sum
-        rows = _log_probs(logits, target)
-        return torch.stack([reduce(row[kept]) for row, kept in zip(rows, counts, strict=True)])
 
-    logits = _logits(_input, lin_weight, bias)
-    policy = scores(logits)
-    ratios = policy - scores(_logits(ref_input, ref_weight, ref_bias)) if s.use_ref_model else policy
-    nll = -_log_probs(logits, target)[:pairs][counts[:pairs]].mean() * s.compute_nll_loss
-    loss = sum(_pair_loss(s, ratios[pair], ratios[pairs + pair]) for pair in range(pairs)) / pairs
-    metrics = (*policy.chunk(2), logits[:pairs].mean(), logits[pairs:].mean(), nll)
-    return loss + s.alpha * nll, (*metrics, *(s.beta * ratios).chunk(2))
+def _cpo(s, lin_weight, _input, target, bias=None):
+    policy, nll, metrics = _pairs(s, _logits(_input, lin_weight, bias), target)
+    won, lost = (s.beta * policy).chunk(2)
+    p, noise = sigmoid(won - lost - getattr(s, "gamma", 0)), s.label_smoothing
+    return s.alpha * nll - ((1 - noise) * p.log() + noise * (1 - p).log()).mean(), (*metrics, won, lost)
+
+
+def _orpo(s, lin_weight, _input, target, bias=None, nll_target=None):
+    policy, nll, metrics = _pairs(s, _logits(_input, lin_weight, bias), target, nll_target)
+    won, lost = (policy.exp() / (1 - policy.exp())).chunk(2)
+    preference = (won / (won + lost)).log().mean()
+    more = (*(s.beta * policy).chunk(2), preference, (won / lost).log().mean())
+    return nll - s.beta * preference, (*metrics, *more)
+
+
+def _kto(s, lin_weight, _input, target, preference_labels, bias=None, kl=0.0, **reference):
+    logits, good = _logits(_input, lin_weight, bias), preference_labels
+    policy = ratios = _scores(s, logits, target)
+    if s.use_ref_model:
+        head = (reference["ref_weight"], reference.get("ref_bias"))
+        ratios = policy - _scores(s, _logits(reference["ref_input"], *head), target)
+    values = torch.cat([sigmoid(s.beta * (ratios[good] - kl)), sigmoid(s.beta * (kl - ratios[~good]))])
+    metrics = (each[side].sum() for each in (policy, logits, s.beta * ratios) for side in (good, ~good))
+    return (1 - values).mean(), tuple(metrics)
 
 
 def _completion(s, new, old, reference, kept, advantage, correction):
