@@ -14,7 +14,7 @@ EACH_TRAINER = ("sft", "dpo", "grpo")
 TRAININGS = (
     *EACH_TRAINER,
     *("sft_padding_free", "sft_packing", "sft_dft", "sft_aux_loss", "sft_lora"),
-    *("dpo_text", "dpo_lora", "grpo_text", "grpo_lora"),
+    *("dpo_text", "dpo_lora", "kto", "grpo_text", "grpo_lora"),
 )
 # One rank is enough for ZeRO-3 to release the head between the loss and its backward pass.
 ZERO3 = {

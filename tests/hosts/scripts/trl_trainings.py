@@ -55,6 +55,7 @@ _TRAININGS = {
     "dpo_aux_loss": ("DPO", {"router_aux_loss_coef": 1.0}),
     "dpo_lora": ("DPO", {"LORA": True, "loss_type": ["apo_zero"]}),
     "dpo_precomputed": ("DPO", {"TEXT": True, "precompute_ref_log_probs": True}),
+    "kto": ("KTO", {"TEXT": True}),
     "grpo": ("GRPO", _GRPO | {"num_iterations": 2, "gradient_checkpointing": True}),
     "grpo_text": ("GRPO", _GRPO | {"TEXT": True, "num_iterations": 2}),
     "grpo_fp32_head": ("GRPO", _GRPO | {"cast_lm_head_to_fp32": True, "router_aux_loss_coef": 1.0}),
@@ -68,6 +69,7 @@ def _dataset(kind, is_text):
         prompt = [{"role": "user", "content": "Describe it" + " red" * place}]
         reply, other = chat["messages"][1:], chats[place - 1]["messages"][1:]
         replies = {"SFT": {"completion": reply}, "DPO": {"chosen": reply, "rejected": other}, "GRPO": {}}
+        replies["KTO"] = {"completion": reply, "label": place % 2 == 0}
         # TRL's GRPO fails on some batches that mix images with plain text.
         images = chat["images"] or (chats[0]["images"] if kind == "GRPO" else [])
         rows.append({"prompt": prompt, **replies[kind]} | ({} if is_text else {"images": images}))
