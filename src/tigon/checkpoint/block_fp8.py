@@ -27,9 +27,10 @@ def block_shape_of(config: Mapping[str, object], folder: Path) -> tuple[int, int
             min(rows, columns) > 0
         ):
             return rows, columns
+    method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
     raise TigonError(
-        f"{folder} holds a quantised model that is not block-scaled FP8. Use its bf16 release, with "
-        "quantization_bit if it must be small."
+        f"{folder} holds a quantised model that is not block-scaled FP8: its quant_method is {method!r}. "
+        "Use its bf16 release, with quantization_bit if it must be small."
     )
 
 

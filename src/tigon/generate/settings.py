@@ -7,6 +7,7 @@ from tigon.checkpoint.adapter_stack import adapter_names
 from tigon.checkpoint.prompt_settings import PROMPT_KEYS
 from tigon.checkpoint.provenance import find_base
 from tigon.checkpoint.saved_names import run_settings
+from tigon.config.keys.objective import RewardKeys
 from tigon.config.load import checked_config, read_overrides, read_settings
 from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
@@ -14,7 +15,7 @@ from tigon.rewards.builtin import BUILT_IN
 from tigon.runtime.files import expand_home
 
 # These come from the config of the run. StartingPoint finds the prompt settings in the model itself.
-_INHERITED_KEYS = "cutoff_len max_new_tokens quantization_bit mask_history"
+_INHERITED_KEYS = "cutoff_len max_new_tokens quantization_bit mask_history reward_function reward_weights"
 _COMMAND_KEYS = """
     model_name_or_path adapter_name_or_path dataset dataset_dir media_dir max_samples max_bad_share
     allow_urls preprocessing_num_workers dataloader_num_workers rollout_batch_size use_cpu bf16 precision
@@ -51,7 +52,7 @@ def read_generate_config(model: str, overrides: Sequence[str], *, has_prompt: bo
             inherited |= trained_model_keys(expand_home(str(written["output_dir"])), path)
     else:
         folder = expand_home((adapter_names(model) or [model])[-1])
-        inherited = _saved_settings(folder) | model_keys(model, folder)
+        inherited = _only(trusted_settings(folder), _INHERITED_KEYS) | model_keys(model, folder)
     if "reward_function" in given:
         inherited = {
             key: value for key, value in inherited.items() if key not in ("reward_weights", "reward_kwargs")
@@ -92,9 +93,10 @@ def model_keys(name: str, folder: Path) -> dict[str, object]:
     return {"model_name_or_path": find_base(folder), "adapter_name_or_path": name}
 
 
-def _saved_settings(folder: Path) -> dict[str, object]:
-    """Returns the settings saved with a model. Only built-in rewards are kept, so its files run no code."""
-    stored = run_settings(folder)
-    rewards = stored.get("reward_function")
+def trusted_settings(folder: Path) -> dict[str, object]:
+    """Returns a model's saved settings. It may come from anyone, so they run no code and fetch no media."""
+    saved = run_settings(folder)
+    rewards = saved.get("reward_function")
     are_built_in = isinstance(rewards, list) and all(str(name) in BUILT_IN for name in rewards)
-    return _only(stored, _INHERITED_KEYS + " reward_function reward_weights" * are_built_in)
+    dropped = {"allow_urls", *(() if are_built_in else RewardKeys.model_fields)}
+    return {key: value for key, value in saved.items() if key not in dropped}

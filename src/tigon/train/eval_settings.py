@@ -3,16 +3,14 @@
 import os
 from collections.abc import Sequence
 
-from tigon.checkpoint.saved_names import run_settings
 from tigon.config.keys.model import LoraKeys
-from tigon.config.keys.objective import GrpoKeys, RewardKeys
+from tigon.config.keys.objective import GrpoKeys
 from tigon.config.keys.output import CheckpointKeys, EvaluationKeys, HubKeys, OutputKeys
 from tigon.config.keys.training import BatchKeys, OptimizerKeys, ParallelKeys
 from tigon.config.load import config_from, read_config, read_overrides, read_settings
 from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
-from tigon.generate.settings import model_keys, trained_model_keys
-from tigon.rewards.builtin import BUILT_IN
+from tigon.generate.settings import model_keys, trained_model_keys, trusted_settings
 from tigon.runtime.files import expand_home
 
 _SECTIONS = (
@@ -74,17 +72,9 @@ def _run_and_model(model: str, *, names_model: bool) -> tuple[dict[str, object],
     """Returns the settings that `model` was trained with, and the keys that name the trained model."""
     path = expand_home(model)
     if not path.is_file():
-        return _trusted(run_settings(path)), model_keys(model, path)
+        return trusted_settings(path), model_keys(model, path)
     if "output_dir" not in (written := read_settings(path)):
         return written, {}
     config, _ = read_config(path)
     trained_with = config.model_dump(mode="json", exclude_unset=True)
     return trained_with, {} if names_model else trained_model_keys(config.output_dir, path)
-
-
-def _trusted(saved: dict[str, object]) -> dict[str, object]:
-    """A model's folder may come from anyone, so its settings neither run code nor download media."""
-    rewards = saved.get("reward_function")
-    are_built_in = isinstance(rewards, list) and all(str(name) in BUILT_IN for name in rewards)
-    dropped = {"allow_urls", *(() if are_built_in else RewardKeys.model_fields)}
-    return {key: value for key, value in saved.items() if key not in dropped}
