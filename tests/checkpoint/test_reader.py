@@ -175,6 +175,7 @@ def test_a_full_disk_is_found_before_training(write_release, tmp_path, monkeypat
         ({"model_type": "gpt2"}, "gpt2"),
         ({"model_type": "not_a_model"}, "not_a_model"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}, "quantised"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
     ],
 )
 def test_an_unsupported_model_is_named(tmp_path, config, message):

@@ -11,7 +11,7 @@ The communicators are then in step again, and only the gradients are spoilt.
 """
 
 import gc
-import pickle
+import json
 import threading
 import traceback
 from collections import defaultdict
@@ -98,7 +98,7 @@ class _Attempt:
         self._store.set(self._key, "")
         groups = {str(group.group_name): group for group in mesh.groups}
         peers = sorted({rank for group in groups.values() for rank in dist.get_process_group_ranks(group)})
-        logs = {rank: pickle.loads(self._store.get(f"{self._key}/{rank}")) for rank in peers}
+        logs = {rank: self._log_of(rank) for rank in peers}
         # Ranks that share a collective log their collectives in one order, which their streams also follow.
         missed = sorted(
             (each for group in groups.values() for each in _missed_in(group, logs)),
@@ -114,7 +114,15 @@ class _Attempt:
             torch.cuda.synchronize(mesh.device)
 
     def _publish(self) -> None:
-        self._store.set(f"{self._key}/{self._rank}", pickle.dumps(self.log.close()))
+        # Anyone who can reach the store can write to it, so it must not carry a pickle.
+        records = [(kind, group, str(dtype), *sizes) for kind, group, dtype, *sizes in self.log.close()]
+        self._store.set(f"{self._key}/{self._rank}", json.dumps(records))
+
+    def _log_of(self, rank: int) -> list[Record]:
+        return [
+            Record(kind, group, getattr(torch, dtype.removeprefix("torch.")), *sizes)
+            for kind, group, dtype, *sizes in json.loads(self._store.get(f"{self._key}/{rank}"))
+        ]
 
 
 def _missed_in(group: ProcessGroup, logs: Mapping[int, Sequence[Record]]) -> Iterator[tuple[int, Record]]:
