@@ -146,7 +146,7 @@ def test_a_result_that_is_not_a_reward_for_each_completion_is_an_error(start_rew
 class ReversedDecoder:
     """Finishes the completions in reverse order. Completion n of a group is the single token n."""
 
-    def generate(self, prompts, params, on_finished):
+    def generate(self, prompts, params, on_finished, on_token):
         group = [
             SimpleNamespace(tokens=torch.tensor([n]), log_probs=torch.zeros(1), is_stopped=False)
             for n in range(params.generations)
