@@ -14,6 +14,8 @@ namespace {
 // Margins, as shares of a step's time. Those for parallelism reflect that its communication is not measured.
 constexpr double kParallelismMargin = 0.03;
 constexpr double kShardingMargin = 0.02;
+// Interleaving multiplies a pipeline's messages, and a late one stalls every rank after it.
+constexpr double kInterleavingMargin = 0.02;
 // To hide the gathers of all expert weights, links must be busy for a third of the step, and never late.
 constexpr double kExpertGatherMargin = 0.08;
 constexpr double kTieMargin = 0.003;
@@ -33,8 +35,8 @@ double margin_of(const Job& job, const Setting& setting) {
   for (const int64_t size : {layout.pipeline, layout.tensor, layout.context})
     margin += size > 1 ? kParallelismMargin : 0;
   margin += std::max(layout.expert, layout.shard) > 1 ? kShardingMargin : 0;
-  for (const int64_t size : {layout.stages_per_rank, layout.expert, layout.shard})
-    margin += size > 1 ? kTieMargin : 0;
+  margin += layout.stages_per_rank > 1 ? kInterleavingMargin : 0;
+  for (const int64_t size : {layout.expert, layout.shard}) margin += size > 1 ? kTieMargin : 0;
   const bool gathers_experts = (layout.expert > 1 ? layout.expert_shard : layout.shard) > 1;
   margin += job.model.text.experts > 0 && gathers_experts ? kExpertGatherMargin : 0;
   margin += setting.offloads_optimizer ? kOffloadMargin : 0;

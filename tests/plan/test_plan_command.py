@@ -53,9 +53,7 @@ def test_a_reported_setup_gets_a_layout_that_fits(shared, name, gpu, gpus, billi
     found = planned(shared / f"data/users/{name}.yaml", "--gpu", gpu, "--gpus", gpus)
     assert found["fits"] and found["peak_memory_gib"] < found["usable_memory_gib"]
     assert (round(found["parameters"] / 1e9, 2), found["global_batch_size"]) == (billions, batch)
-    assert {k: size for k, size in found["layout"].items() if size > 1 and k == key} == (
-        {key: gpus} if key else {}
-    )
+    assert key is None or found["layout"][key] == gpus
     assert sum(found["seconds"].values()) == pytest.approx(found["step_seconds"], abs=1e-4)
     assert sum(found["memory_gib"].values()) == pytest.approx(found["peak_memory_gib"], abs=0.05)
     assert found["data"].startswith("assumed") and "The data was not read" in found["caveats"][0]
