@@ -51,7 +51,7 @@ class DirectRunner:
     def wants(self, stack, rows):
         return True
 
-    def run(self, stack, blocks, rows, boundaries, valid_rows=None):
+    def run(self, stack, blocks, rows, boundaries, valid_rows=None, dispatched_rows=0):
         self.stacks.append(stack)
         return blocks(rows, boundaries, valid_rows)
 

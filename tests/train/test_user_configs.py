@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -139,7 +140,7 @@ def test_added_tokens_are_learned_and_saved(model, tigon_train, tmp_path, method
     if method == "lora":
         folder = tmp_path / "merged"
         export(
-            "--model_name_or_path",
+            Path("--model_name_or_path"),
             [str(model), f"adapter_name_or_path={tmp_path / 'out'}", f"export_dir={folder}"],
         )
     tokenizer, trained = (
