@@ -77,6 +77,12 @@ def test_a_job_of_several_nodes_keeps_each_kind_of_parallelism_and_of_layer_on_e
     assert set(text.layer_types) == {"linear_attention", "full_attention"} and text.num_experts < 256
 
 
+def test_a_stand_in_is_never_uploaded_over_the_users_model(stand_in_for):
+    hub = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": "secret"}
+    made, _ = stand_in_for("Qwen/Qwen3-VL-2B-Instruct", 2, **hub)
+    assert made["settings"].keys().isdisjoint(hub)
+
+
 def test_a_job_that_would_not_fit_its_gpus_is_refused_with_remedies(stand_in_for):
     with pytest.raises(TigonError, match=r"does not fit on 2 x h100\. It would with .*--gpus"):
         stand_in_for("Qwen/Qwen3-VL-30B-A3B-Thinking", 2)

@@ -17,7 +17,7 @@ from tigon.checkpoint.model_files import SHARD_BYTES, write_index
 from tigon.checkpoint.random_init import RandomInit
 from tigon.checkpoint.writer import TensorEntry, split_into_files, write_files
 from tigon.config.keys.data import DatasetKeys
-from tigon.config.keys.output import CheckpointKeys, EvaluationKeys, OutputKeys
+from tigon.config.keys.output import CheckpointKeys, EvaluationKeys, HubKeys, OutputKeys
 from tigon.config.keys.training import BatchKeys
 from tigon.config.load import checked_config
 from tigon.config.mock_data import MOCK
@@ -41,8 +41,9 @@ _LAYERS, _VIRTUAL_STAGES, _TOKENS, _VOCABULARY, _NEW_TOKENS = 2, 2, 1024, 16384,
 _RANKS, _EXPERT_PARAMETERS, _FEWEST_TOKENS = 8, 1.5e9, 256
 _PROCESS_BYTES = GIB  # This is for a CUDA context and NCCL's buffers, or for an interpreter with torch.
 _LEARNING_RATE = 1e-4  # On one batch that repeats, this lowers the loss visibly at every step.
+_DROPPED_SECTIONS = (OutputKeys, HubKeys, CheckpointKeys, EvaluationKeys, BatchKeys)
 _DROPPED_KEYS = {
-    *(key for keys in (OutputKeys, CheckpointKeys, EvaluationKeys, BatchKeys) for key in keys.model_fields),
+    *(key for section in _DROPPED_SECTIONS for key in section.model_fields),
     *(*KEYS.values(), "pipeline_layers", "lr_scheduler_kwargs", "warmup_ratio", "warmup_steps"),
     *("adapter_name_or_path", "ref_model_adapters", "eval_dataset", "val_size", "predict_with_generate"),
     *("reward_function", "reward_weights", "reward_kwargs", "train_from_scratch"),
