@@ -23,7 +23,7 @@ from tigon.checkpoint import block_fp8, merge
 from tigon.checkpoint.hub import read_model_config
 from tigon.checkpoint.load import load_model
 from tigon.checkpoint.reader import Checkpoint
-from tigon.checkpoint.separate_experts import SeparateExperts
+from tigon.checkpoint.serving.separate_experts import SeparateExperts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 

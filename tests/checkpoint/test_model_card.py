@@ -14,7 +14,7 @@ from support.folders import contents, put
 from support.hub_server import READ_TOKEN, TOKEN, Repository, stand_in_hub
 from support.runs import LORA
 from tigon import TigonError
-from tigon.checkpoint import model_card
+from tigon.checkpoint.serving import model_card
 from tigon.cli.export import export
 from tigon.metrics.results import draw_curve
 

@@ -8,7 +8,7 @@ import pytest
 
 from support.folders import contents, killed_at, put
 from support.runs import LORA, assert_same_tensors, saved_steps, trainer_state
-from tigon.checkpoint import merged_files
+from tigon.checkpoint.serving import merged_files
 from tigon.cli.export import export
 from tigon.errors import TigonError
 

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from support.runs import Runs, write_inputs
 from tigon import TigonError
-from tigon.checkpoint import model_card
 from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config, read_tokenizer
+from tigon.checkpoint.serving import model_card
 from tigon.cli.train import train
 from tigon.models.batch import Sample, pack_samples
 

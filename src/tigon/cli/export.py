@@ -34,7 +34,7 @@ def export(
         for key, reason in no_effect.items():
             say(f"{key} has no effect: {reason}.")
 
-        from tigon.checkpoint import export as exporting
+        from tigon.checkpoint.serving import export as exporting
 
         settings = exporting.with_base_model(settings)
         check_no_model_in(settings, folder, "export_dir")

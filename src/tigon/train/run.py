@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from tigon.checkpoint.model_card import write_run_card
 from tigon.checkpoint.model_files import LOADED_FILES
 from tigon.checkpoint.output_dir import (
     check_checkpoint_names,
@@ -29,7 +28,8 @@ from tigon.checkpoint.saved_names import (
     STATE_FILE,
     TRAINER_STATE_FILE,
 )
-from tigon.checkpoint.upload import open_repo
+from tigon.checkpoint.serving.model_card import write_run_card
+from tigon.checkpoint.serving.upload import open_repo
 from tigon.config.load import RESOLVED_FILE
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.windows import WindowedEpochs

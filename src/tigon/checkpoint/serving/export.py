@@ -30,17 +30,17 @@ from tigon.checkpoint.hub import (
     read_config_file,
 )
 from tigon.checkpoint.merge import MergedCheckpoint
-from tigon.checkpoint.merged_files import MergedFiles, merging_device
-from tigon.checkpoint.model_card import ModelCard
 from tigon.checkpoint.model_files import check_disk_space, export_draft
 from tigon.checkpoint.output_dir import model_files_in
 from tigon.checkpoint.provenance import BaseRecord, find_base, read_base
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.resized_vocab import ResizedVocab, vocabulary_for
 from tigon.checkpoint.saved_names import CARD_FILES, run_settings
-from tigon.checkpoint.separate_experts import SeparateExperts
-from tigon.checkpoint.served_adapter import ServedAdapter, served_rank
-from tigon.checkpoint.servers import (
+from tigon.checkpoint.serving.merged_files import MergedFiles, merging_device
+from tigon.checkpoint.serving.model_card import ModelCard
+from tigon.checkpoint.serving.separate_experts import SeparateExperts
+from tigon.checkpoint.serving.served_adapter import ServedAdapter, served_rank
+from tigon.checkpoint.serving.servers import (
     SERVERS,
     Server,
     adapter_command,
@@ -48,8 +48,8 @@ from tigon.checkpoint.servers import (
     refusal,
     servers_of_model,
 )
+from tigon.checkpoint.serving.upload import open_repo
 from tigon.checkpoint.stored_adapter import parameter_names, parameter_shapes
-from tigon.checkpoint.upload import open_repo
 from tigon.checkpoint.writer import entry_of, require_finite, size_of, write_files
 from tigon.config.keys.export import ExportConfig
 from tigon.errors import TigonError

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tigon.checkpoint.servers import Server
+from tigon.checkpoint.serving.servers import Server
 from tigon.checkpoint.stored_adapter import LowRank, StoredAdapter
 from tigon.finetune.lora import KEY_PREFIX
 from tigon.models.spec import EXPERT_WEIGHTS, MixerKind, ModelSpec, Projection

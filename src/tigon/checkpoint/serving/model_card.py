@@ -20,7 +20,7 @@ from tigon.checkpoint.saved_names import (
     json_in,
     run_settings,
 )
-from tigon.checkpoint.servers import (
+from tigon.checkpoint.serving.servers import (
     SERVERS,
     Server,
     adapter_command,
@@ -28,7 +28,7 @@ from tigon.checkpoint.servers import (
     refusal,
     servers_of_model,
 )
-from tigon.checkpoint.upload import Repo
+from tigon.checkpoint.serving.upload import Repo
 from tigon.config.keys.export import default_export_dir
 from tigon.config.keys.output import HubKeys
 from tigon.config.secrets import HIDDEN, without_secrets
