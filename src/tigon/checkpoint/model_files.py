@@ -2,21 +2,20 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
 
 from tigon.checkpoint import block_fp8
 from tigon.checkpoint.hub import SIDE_FILES
 from tigon.checkpoint.output_dir import model_files_in, run_files
 from tigon.checkpoint.parallel_write import write_on_all_ranks
 from tigon.checkpoint.provenance import BaseRecord
-from tigon.checkpoint.reader import INDEX_FILE, Checkpoint, StoredTensor
+from tigon.checkpoint.reader import INDEX_FILE, Checkpoint
 from tigon.checkpoint.writer import (
     TensorEntry,
     TensorFiles,
@@ -162,12 +161,8 @@ def _model_entry(name: str, piece: Shard | None, source: Checkpoint) -> TensorEn
     stored = source.tensors[name]
     # A frozen weight that was cast for training would come back rounded.
     if piece is None or (not piece.trains and piece.dtype != stored.dtype):
-        return _lazy_entry(name, stored, source.read)
+        return TensorEntry(stored.shape, stored.dtype, lambda: [source.read(name)])
     return entry_of_shard(piece, stored.dtype)
-
-
-def _lazy_entry(name: str, stored: StoredTensor, fetch: Callable[[str], Tensor]) -> TensorEntry:
-    return TensorEntry(stored.shape, stored.dtype, lambda: [fetch(name)])
 
 
 def _write_side_files(source: Checkpoint, folder: Path, documents: Mapping[str, object]) -> None:

@@ -1,6 +1,7 @@
 """Settings that Tigon acts on in general, but that do nothing in this particular run."""
 
 from tigon.config.keys.objective import DpoKeys, GrpoKeys, ReferenceKeys, RewardKeys
+from tigon.config.keys.output import HubKeys
 from tigon.config.schema import TrainConfig
 
 _VISION_KEYS = (
@@ -35,7 +36,7 @@ _GENERATION_KEYS = (
     *("max_new_tokens", "repetition_penalty", "rollout_batch_size", "do_sample"),
     *RewardKeys.model_fields,
 )
-_HUB_KEYS = ("hub_model_id", "hub_private_repo", "hub_revision", "hub_token")
+_HUB_KEYS = tuple(key for key in HubKeys.model_fields if key != "push_to_hub")
 _REFERENCE_KEYS = tuple(ReferenceKeys.model_fields)
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 _GRPO_KEYS = tuple(GrpoKeys.model_fields)

@@ -104,9 +104,8 @@ _host_groups: weakref.WeakKeyDictionary[object, HostGroup] = weakref.WeakKeyDict
 def _without_joining(on_gpu: bool) -> tuple[HostGroup, torch.device]:
     """Returns a single process, or else the ranks of a process group that the user has made."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
-        return SINGLE_PROCESS, torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device(
-            "cpu"
-        )
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        return SINGLE_PROCESS, device
     if dist.group.WORLD not in _host_groups:
         node = int(os.environ.get("LOCAL_WORLD_SIZE") or dist.get_world_size())
         _host_groups[dist.group.WORLD] = DistributedHostGroup(node)
